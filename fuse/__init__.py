@@ -1,0 +1,1 @@
+"""Mounts remote storage through FUSE."""

@@ -1,0 +1,22 @@
+"""What can go wrong. Local misuse raises `ValueError` or `TypeError`; the rest is here."""
+
+import errno
+
+
+class RdmaError(OSError):
+    """A device, a link or a peer failed. `strerror` names the cause and, if known, the remedy."""
+
+
+class RejectedError(RdmaError):
+    """The listener turned the connection down."""
+
+    def __init__(self, message: str, private_data: bytes = b"") -> None:
+        super().__init__(errno.ECONNREFUSED, message)
+        self.private_data = private_data
+
+
+class PeerViolationError(RdmaError):
+    """The peer broke the protocol, or reached for memory that it may not touch."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(errno.EPROTO, message)

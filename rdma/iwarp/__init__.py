@@ -1,0 +1,1 @@
+"""Software iWARP: MPA, DDP and RDMAP over a TCP socket."""

@@ -1,0 +1,324 @@
+"""The verbs: what every device offers, and all that an upper-layer protocol may rely on.
+
+Local buffers need no registration: a device that needs it registers or copies by itself. Only
+memory that a peer may reach is registered.
+"""
+
+from __future__ import annotations
+
+import enum
+import socket
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import trio
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+Buffers: TypeAlias = Buffer | Sequence[Buffer]
+"""One buffer, or a list or tuple of them to gather from or scatter to."""
+
+
+class Address(NamedTuple):
+    """One end of a connection. `host` is numeric, and IPv4 is never in its IPv6-mapped form."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Access(enum.IntFlag):
+    """What a peer may do with a memory region."""
+
+    REMOTE_READ = 1
+    REMOTE_WRITE = 2
+    REMOTE_INVALIDATE = 4
+
+
+class Opcode(enum.Enum):
+    SEND = enum.auto()
+    WRITE = enum.auto()
+    READ = enum.auto()
+    RECEIVE = enum.auto()
+
+
+class Status(enum.Enum):
+    SUCCESS = enum.auto()
+    FLUSHED = enum.auto()
+    LOCAL_LENGTH_ERROR = enum.auto()
+    REMOTE_ACCESS_ERROR = enum.auto()
+    REMOTE_INVALID_REQUEST = enum.auto()
+    REMOTE_OPERATION_ERROR = enum.auto()
+
+
+class QueuePairState(enum.Enum):
+    IDLE = enum.auto()
+    CONNECTING = enum.auto()
+    CONNECTED = enum.auto()
+    CLOSED = enum.auto()
+
+
+class EventType(enum.Enum):
+    ESTABLISHED = enum.auto()
+    DISCONNECTED = enum.auto()
+    ACCESS_VIOLATION = enum.auto()
+    QUEUE_PAIR_FAILED = enum.auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """Where fabrics differ in a way that the verbs cannot hide."""
+
+    remote_invalidation: bool
+    """A peer's Send with Invalidate can revoke this device's regions."""
+    runs_over_tcp: bool
+    """The device is a `StreamDevice`, so it can share a port with plain TCP."""
+    max_private_data: int
+    max_read_depth: int
+
+
+@dataclass(slots=True)
+class WorkCompletion:
+    queue_pair: QueuePair
+    context: Any
+    opcode: Opcode
+    status: Status
+    length: int = 0
+    invalidated_key: int | None = None
+    solicited: bool = False
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to a queue pair outside any work request."""
+
+    type: EventType
+    queue_pair: QueuePair
+    error: OSError | None = None
+
+
+class CompletionQueue:
+    """Where work requests end.
+
+    With a `handler`, each completion goes to it at once, on the device's task and never from
+    inside a `post_*` call. A handler must not block or raise; it may post. Without one,
+    completions wait for `poll` or `next`.
+    """
+
+    def __init__(self, handler: Callable[[WorkCompletion], None] | None = None) -> None:
+        self._completions: deque[WorkCompletion] = deque()
+        self._waiters = trio.lowlevel.ParkingLot()
+        self._deliver = handler or self._keep
+
+    def _keep(self, completion: WorkCompletion) -> None:
+        self._completions.append(completion)
+        self._waiters.unpark_all()
+
+    def poll(self) -> list[WorkCompletion]:
+        """Take every completion that is waiting."""
+        completions = list(self._completions)
+        self._completions.clear()
+        return completions
+
+    async def next(self) -> WorkCompletion:
+        """Take the oldest completion, waiting for one if need be."""
+        await trio.lowlevel.checkpoint()
+        while not self._completions:
+            await self._waiters.park()
+        return self._completions.popleft()
+
+
+class MemoryRegion(ABC):
+    """A buffer that a peer reaches with `key`, from `address` to `address + length`."""
+
+    __slots__ = ()
+
+    key: int
+    address: int
+    length: int
+
+    @property
+    @abstractmethod
+    def valid(self) -> bool:
+        """False once either end has invalidated the region."""
+
+    @abstractmethod
+    def invalidate(self) -> None:
+        """Revoke access. No peer touches the buffer after this returns. Safe to repeat."""
+
+
+class QueuePair(ABC):
+    """A reliable connection.
+
+    Posting is a plain call that only queues. The buffers belong to the device until the request
+    completes, or, for an unsignaled one, until a later request on the send queue does. Each
+    queue completes in the order of posting. Once the queue pair closes, whatever was or is
+    posted completes as `FLUSHED`, signaled or not.
+
+    A successful Send or Write means that its buffers are free, not that the peer accepted it.
+    """
+
+    protection_domain: ProtectionDomain
+    state: QueuePairState
+    error: OSError | None
+    """Why the queue pair closed; None after an orderly disconnect from either end."""
+    local_address: Address | None
+    peer_address: Address | None
+
+    @abstractmethod
+    def post_receive(self, buffers: Buffers, *, context: object = None) -> None:
+        """Offer buffers for one incoming Send. Allowed before the connection is made."""
+
+    @abstractmethod
+    def post_send(
+        self,
+        buffers: Buffers,
+        *,
+        context: object = None,
+        signaled: bool = True,
+        solicited: bool = False,
+        invalidate: int | None = None,
+    ) -> None:
+        """Send a message. `invalidate` is the key of a region that the peer is to revoke."""
+
+    @abstractmethod
+    def post_write(
+        self,
+        buffers: Buffers,
+        key: int,
+        address: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        """Write to the peer's memory. The bytes are in place before any later Send arrives."""
+
+    @abstractmethod
+    def post_read(
+        self,
+        buffers: Buffers,
+        key: int,
+        address: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        """Fill `buffers` from the peer's memory. Reads beyond the agreed depth wait their turn."""
+
+    @abstractmethod
+    async def disconnect(self) -> None:
+        """Finish what was posted to the send queue, then close."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close now. No buffer is touched after this returns. Safe to repeat, and in a handler."""
+
+    @abstractmethod
+    async def wait_closed(self) -> None:
+        """Return once the queue pair has closed and its flushed completions are delivered."""
+
+
+class ProtectionDomain(ABC):
+    """A set of regions, and the queue pairs whose peers may reach them."""
+
+    device: Device
+
+    @abstractmethod
+    def register(self, buffer: Buffer, access: Access) -> MemoryRegion:
+        """Expose `buffer` until the region is invalidated."""
+
+    @abstractmethod
+    def create_queue_pair(
+        self,
+        send_queue: CompletionQueue,
+        receive_queue: CompletionQueue | None = None,
+        *,
+        receive_depth: int = 256,
+        read_depth: int = 16,
+    ) -> QueuePair:
+        """Make an idle queue pair; `receive_queue` defaults to `send_queue`.
+
+        `receive_depth` is the most receives posted at once. `read_depth` is the most RDMA Reads
+        under way in each direction; the connection may settle on fewer.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the domain's queue pairs and invalidate its regions."""
+
+
+class ConnectionRequest(ABC):
+    """A peer that asks to connect. Answer it once."""
+
+    device: Device
+    local_address: Address
+    peer_address: Address
+    private_data: bytes
+    """What the peer sent. Some fabrics pad it with zeros."""
+
+    @abstractmethod
+    async def accept(self, queue_pair: QueuePair, private_data: bytes = b"") -> None:
+        """Connect an idle queue pair of this device to the peer."""
+
+    @abstractmethod
+    async def reject(self, private_data: bytes = b"") -> None:
+        """Turn the peer down. Its `connect` raises `RejectedError`."""
+
+
+class Listener(trio.abc.AsyncResource):
+    address: Address
+
+    @abstractmethod
+    async def next_request(self) -> ConnectionRequest:
+        """Wait for a well-formed request. Slow or malformed ones never hold up the others."""
+
+
+class Device(ABC):
+    """An open RDMA device. Leaving `open_device` closes all that was made from it."""
+
+    name: str
+    capabilities: Capabilities
+
+    def __init__(self) -> None:
+        self._event_handlers: list[Callable[[Event], None]] = []
+
+    def add_event_handler(self, handler: Callable[[Event], None]) -> None:
+        """Have `handler` told of each event, under the rules for completion handlers."""
+        self._event_handlers.append(handler)
+
+    def create_completion_queue(
+        self, handler: Callable[[WorkCompletion], None] | None = None
+    ) -> CompletionQueue:
+        return CompletionQueue(handler)
+
+    @abstractmethod
+    def create_protection_domain(self) -> ProtectionDomain: ...
+
+    @abstractmethod
+    async def _connect(self, queue_pair: QueuePair, peer: Address, private_data: bytes) -> bytes:
+        """The device's half of `rdma.connect`, for one resolved address."""
+
+    @abstractmethod
+    async def _listen(self, address: Address) -> Listener:
+        """The device's half of `rdma.listen`, for one resolved address."""
+
+
+class StreamDevice(Device):
+    """A device that can turn an established TCP connection into a queue pair."""
+
+    greeting: bytes
+    """The bytes that open each connection of this kind, to tell it from other protocols."""
+
+    @abstractmethod
+    async def request_from_socket(self, connection: socket.socket) -> ConnectionRequest:
+        """Take over `connection`, with nothing read from it yet, as the passive end."""
+
+    @abstractmethod
+    async def connect_over_socket(
+        self, queue_pair: QueuePair, connection: socket.socket, private_data: bytes = b""
+    ) -> bytes:
+        """Take over `connection` as the active end, and return the peer's private data."""

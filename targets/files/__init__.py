@@ -1,0 +1,1 @@
+"""A local directory behind the NFS server."""

@@ -1,0 +1,1 @@
+"""RDMA storage in user space."""

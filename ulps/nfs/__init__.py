@@ -1,0 +1,1 @@
+"""NFS, both ends."""

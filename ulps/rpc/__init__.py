@@ -1,0 +1,1 @@
+"""XDR, ONC RPC, and its RDMA and TCP transports."""
