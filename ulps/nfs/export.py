@@ -1,0 +1,160 @@
+"""What the NFS server serves: the interface to a tree of files, and who may use it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+
+from ..rpc.credentials import Credentials
+from .model import (
+    Attributes,
+    Change,
+    CreateMode,
+    Entry,
+    FileType,
+    Handle,
+    Limits,
+    NewAttributes,
+    Node,
+    Permission,
+    Stability,
+    Usage,
+    Written,
+)
+
+HANDLE_PREFIX_SIZE = 8
+
+
+class FileTree(ABC):
+    """Files named by handles.
+
+    Every argument comes from a client, unchecked, except that `who` is already squashed and that
+    a read-only client never reaches a method that changes anything. Methods fail with `OSError`;
+    `errors.error_for` makes one for a status that has no errno.
+    """
+
+    root: Handle
+    """Its first `HANDLE_PREFIX_SIZE` bytes begin every handle of this tree, and of no other."""
+    limits: Limits
+    starts_inline = False
+    """True promises that the methods follow the rule of `ulps.inline`."""
+
+    @abstractmethod
+    async def getattr(self, handle: Handle) -> Attributes: ...
+
+    @abstractmethod
+    async def setattr(
+        self, who: Credentials, handle: Handle, new: NewAttributes, if_ctime_ns: int | None = None
+    ) -> Change:
+        """Fail with NOT_SYNC if `if_ctime_ns` is given and is not the file's ctime."""
+
+    @abstractmethod
+    async def lookup(self, who: Credentials, directory: Handle, name: bytes) -> Node:
+        """`.` and `..` work too; the root is its own parent."""
+
+    @abstractmethod
+    async def access(self, who: Credentials, handle: Handle) -> tuple[Permission, Attributes]:
+        """All that `who` may do."""
+
+    @abstractmethod
+    async def readlink(self, handle: Handle) -> bytes: ...
+
+    @abstractmethod
+    async def read(
+        self, who: Credentials, handle: Handle, offset: int, buffer: memoryview
+    ) -> tuple[int, bool]:
+        """Fill `buffer`. Return the count, and whether it reaches the end of the file."""
+
+    @abstractmethod
+    async def write(
+        self, who: Credentials, handle: Handle, offset: int, data: memoryview, stability: Stability
+    ) -> Written:
+        """`data` is valid only until this returns."""
+
+    @abstractmethod
+    async def commit(self, who: Credentials, handle: Handle) -> tuple[Change, bytes]:
+        """Make the file's data stable, and return the write verifier."""
+
+    @abstractmethod
+    async def create(
+        self,
+        who: Credentials,
+        directory: Handle,
+        name: bytes,
+        mode: CreateMode,
+        new: NewAttributes,
+        verifier: bytes = b"",
+    ) -> tuple[Node, Change]:
+        """Make a regular file. `verifier` is eight bytes for an exclusive create.
+
+        Here and below, the `Change` is the directory's.
+        """
+
+    @abstractmethod
+    async def mkdir(
+        self, who: Credentials, directory: Handle, name: bytes, new: NewAttributes
+    ) -> tuple[Node, Change]: ...
+
+    @abstractmethod
+    async def symlink(
+        self, who: Credentials, directory: Handle, name: bytes, target: bytes, new: NewAttributes
+    ) -> tuple[Node, Change]: ...
+
+    @abstractmethod
+    async def mknod(
+        self,
+        who: Credentials,
+        directory: Handle,
+        name: bytes,
+        kind: FileType,
+        new: NewAttributes,
+        major: int = 0,
+        minor: int = 0,
+    ) -> tuple[Node, Change]:
+        """Make a device, a socket or a FIFO."""
+
+    @abstractmethod
+    async def remove(self, who: Credentials, directory: Handle, name: bytes) -> Change: ...
+
+    @abstractmethod
+    async def rmdir(self, who: Credentials, directory: Handle, name: bytes) -> Change: ...
+
+    @abstractmethod
+    async def rename(
+        self, who: Credentials, directory: Handle, name: bytes, to_directory: Handle, to_name: bytes
+    ) -> tuple[Change, Change]: ...
+
+    @abstractmethod
+    async def link(
+        self, who: Credentials, handle: Handle, directory: Handle, name: bytes
+    ) -> tuple[Attributes, Change]: ...
+
+    @abstractmethod
+    async def readdir(
+        self, who: Credentials, directory: Handle, cookie: int, count: int, *, with_nodes: bool
+    ) -> tuple[list[Entry], bool]:
+        """Return up to `count` entries after `cookie`, and whether they are the last.
+
+        Cookie 0 is the start. Cookies stay valid while other entries come and go, and across
+        restarts. `with_nodes` asks for each entry's attributes and handle.
+        """
+
+    @abstractmethod
+    async def usage(self, handle: Handle) -> Usage: ...
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The terms on which one client uses an export."""
+
+    read_only: bool = False
+    root_squash: bool = True
+
+
+@dataclass(frozen=True)
+class Export:
+    path: bytes
+    """The absolute path that clients ask for."""
+    tree: FileTree
+    grant: Callable[[IPv4Address | IPv6Address], Grant | None]
+    """The terms for a client's address, or None to deny it."""

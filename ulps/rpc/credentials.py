@@ -1,0 +1,21 @@
+"""Who makes a call."""
+
+import os
+from typing import NamedTuple, Self
+
+MAX_GROUPS = 16  # RFC 5531, appendix A
+
+
+class Credentials(NamedTuple):
+    """An AUTH_SYS identity. Only the first `MAX_GROUPS` groups cross the wire."""
+
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+
+    @classmethod
+    def of_this_process(cls) -> Self:
+        return cls(os.geteuid(), os.getegid(), tuple(os.getgroups()))
+
+
+NOBODY = Credentials(65534, 65534)
