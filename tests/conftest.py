@@ -1,0 +1,80 @@
+"""Fixtures and settings for every suite."""
+
+import importlib
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.commands import Server
+from tests.support.transports import TRANSPORTS, address_of, nfs_url
+
+# Booting Linux takes root and minutes. A path that is named on the command line is still run.
+collect_ignore = ["interop"]
+
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        patch.setenv("PATH", os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"]))
+        yield
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def export(tmp_path):
+    """An empty directory to serve."""
+    path = tmp_path / "export"
+    path.mkdir()
+    return path
+
+
+@dataclass
+class Served:
+    path: Path
+    transport: str
+    address: str
+
+    @property
+    def url(self):
+        return self.url_of("")
+
+    def url_of(self, path, **query):
+        return nfs_url(self.transport, self.address, path, **query)
+
+
+@pytest.fixture
+async def served(nursery, export, transport, tmp_path):
+    """`export`, served by this process over each transport, with root not squashed."""
+    serve = partial(
+        importlib.import_module("ulps.targets").serve_directory,
+        listen=["127.0.0.1:0"],
+        state_dir=tmp_path / "state",
+        root_squash=False,
+    )
+    running = await nursery.start(serve, export)
+    return Served(export, transport, address_of(running.urls[0]))
+
+
+@pytest.fixture
+def server(export):
+    """`export`, served by a `ulps serve` process, with root not squashed."""
+    with Server(export, "--no-root-squash") as running:
+        yield running

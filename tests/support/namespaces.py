@@ -1,0 +1,53 @@
+"""Private network and mount namespaces, so that tests leave the machine alone. Needs root."""
+
+import ctypes
+import os
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWNET = 0x40000000
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_PRIVATE = 0x40000
+MNT_DETACH = 2
+
+libc = ctypes.CDLL(None, use_errno=True)  # os.unshare and os.setns need Python 3.12
+
+
+def check(result):
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *map(str, arguments)], check=True)
+
+
+def mount(source, target, kind="", flags=0, options=""):
+    source, target, kind, options = map(os.fsencode, (source, target, kind, options))
+    check(libc.mount(source, target, kind, ctypes.c_ulong(flags), options))
+
+
+@contextmanager
+def private_network():
+    """Move this thread, and the threads and processes that it starts, to an empty network."""
+    with open("/proc/thread-self/ns/net") as home:
+        check(libc.unshare(CLONE_NEWNET))
+        try:
+            ip("link", "set", "lo", "up")
+            yield
+        finally:
+            check(libc.setns(home.fileno(), CLONE_NEWNET))
+
+
+def enter_private_mounts():
+    """Give this process a mount table of its own, for good."""
+    check(libc.unshare(CLONE_NEWNS))
+    mount("none", "/", flags=MS_REC | MS_PRIVATE)
+    # Our copy of another test's mount would keep its process alive after that test unmounts.
+    for line in Path("/proc/self/mounts").read_bytes().splitlines():
+        _, target, kind, *_ = line.split()
+        if kind in (b"fuse", b"fuse.ulps"):
+            libc.umount2(target.decode("unicode_escape").encode("latin-1"), MNT_DETACH)
