@@ -1,1 +1,33 @@
 """RDMA storage in user space."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .nfs.errors import NfsError
+    from .nfs.file import File
+    from .nfs.filesystem import Filesystem, open_filesystem
+    from .nfs.status import DirEntry
+
+__all__ = ["DirEntry", "File", "Filesystem", "NfsError", "open_filesystem"]
+
+# Loaded on first use, so that a command pays only for what it needs.
+_HOMES = {
+    "DirEntry": ".nfs.status",
+    "File": ".nfs.file",
+    "Filesystem": ".nfs.filesystem",
+    "NfsError": ".nfs.errors",
+    "open_filesystem": ".nfs.filesystem",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "targets":
+        return importlib.import_module(".targets", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "targets"})

@@ -1,0 +1,5 @@
+"""`python -m ulps`."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,141 @@
+"""The `ulps` command. Each package owns its subcommands, which load only when called."""
+
+import errno
+import logging
+import os
+import pkgutil
+import select
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+import click
+
+from .terminal import printable
+
+logger = logging.getLogger(__name__)
+
+# The summaries are here so that `ulps --help` imports nothing.
+_COMMANDS = {
+    "serve": ("ulps.targets.commands:serve", "Export a directory over NFS."),
+    "mount": ("ulps.fuse.commands:mount", "Mount an export on a directory."),
+    "ls": ("ulps.commands.show:ls", "List a directory."),
+    "stat": ("ulps.commands.show:stat", "Show a file's attributes."),
+    "cat": ("ulps.commands.show:cat", "Write files to standard output."),
+    "cp": ("ulps.commands.copy:cp", "Copy files to, from or between servers."),
+    "ping": ("rdma.commands:ping", "Test an RDMA connection, as either end of rping."),
+}
+_LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+_KILLED_BY = 128  # plus the signal's number, as shells report it
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = pkgutil.resolve_name(_COMMANDS[cmd_name][0])
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
+class _EscapingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        lines = [f"ulps: {record.levelname.lower()}: {record.getMessage()}"]
+        if record.exc_info:
+            lines += [f"  {line}" for line in self.formatException(record.exc_info).split("\n")]
+        return "\n".join(map(printable, lines))
+
+
+@click.group(
+    cls=_LazyGroup,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="ulps", message="ulps %(version)s")
+@click.option("-v", "--verbose", count=True, help="Log more to standard error; twice for detail.")
+@click.pass_context
+def root(context: click.Context, verbose: int) -> None:
+    """RDMA storage in user space: no RDMA hardware, kernel module or root."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_EscapingFormatter())
+    logging.basicConfig(level=_LOG_LEVELS[min(verbose, len(_LOG_LEVELS) - 1)], handlers=[handler])
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit. Whatever goes wrong becomes one line on standard error."""
+    try:
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        with root.make_context("ulps", words) as context:
+            root.invoke(context)
+        if sys.stdout:
+            sys.stdout.flush()
+    except BaseException as error:
+        status = _report(error)
+        _flush_or_drop_output()
+        sys.exit(status)
+    sys.exit(0)
+
+
+def _report(failure: BaseException) -> int | str | None:
+    """Tell the user of `failure` if they need telling, and return the exit status."""
+    errors = list(_leaves(failure))
+    if any(isinstance(error, KeyboardInterrupt | click.Abort) for error in errors):
+        return _KILLED_BY + signal.SIGINT
+    error = errors[0]
+    if isinstance(error, SystemExit):
+        return error.code
+    if isinstance(error, click.exceptions.Exit):
+        return error.exit_code
+    if isinstance(error, OSError) and error.errno == errno.EPIPE and _reader_has_left():
+        return _KILLED_BY + signal.SIGPIPE
+    logger.debug("the command failed", exc_info=failure)
+    click.echo(f"ulps: {printable(_describe(error))}", err=True)
+    return error.exit_code if isinstance(error, click.ClickException) else 1
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _leaves(member)
+    else:
+        yield error
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, click.UsageError):
+        command = error.ctx.command_path if error.ctx else "ulps"
+        return f"{' '.join(error.format_message().split()).rstrip('.')}; see `{command} --help`"
+    if isinstance(error, click.ClickException):
+        return error.format_message()
+    if isinstance(error, OSError) and error.strerror:
+        if isinstance(error.filename, str | bytes | os.PathLike):
+            return f"{os.fsdecode(error.filename)}: {error.strerror}"
+        return error.strerror
+    if isinstance(error, OSError | ValueError) and str(error):
+        return str(error)
+    return f"internal error: {error!r}; please report it, with the output of `ulps -vv ...`"
+
+
+def _reader_has_left() -> bool:
+    """Tells a closed standard output from a broken connection, which must not pass in silence."""
+    poller = select.poll()
+    poller.register(sys.stdout, 0)
+    return bool(poller.poll(0))
+
+
+def _flush_or_drop_output() -> None:
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        # Python would try again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,63 @@
+"""`nfs://` and `nfs+rdma://` URLs."""
+
+from .. import urls
+from ..urls import UrlError
+from .client import DEFAULT_TIMEOUT, Source
+
+_DEFAULT_PORTS = {"nfs": 2049, "nfs+rdma": 20049}
+_EXAMPLE = "nfs+rdma://HOST[:PORT]/PATH or nfs://HOST[:PORT]/PATH"
+
+
+def _parse_device(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise UrlError(f"bad device {value!r}; give a name such as iwarp, or auto")
+    return value
+
+
+def _parse_version(value: object) -> str:
+    version = str(value)
+    if version in ("4", "4.0", "4.1", "4.2"):
+        raise UrlError(f"NFS version {version} is not supported; use version=3")
+    if version != "3":
+        raise UrlError(f"bad NFS version {value!r}; use version=3")
+    return version
+
+
+_PARSERS = {
+    "device": _parse_device,
+    "mountport": urls.parse_port,
+    "timeout": urls.parse_timeout,
+    "version": _parse_version,
+}
+SOURCE_KEYS = frozenset(_PARSERS)
+
+
+def parse_source(
+    url: str, /, *, default_timeout: float = DEFAULT_TIMEOUT, **options: object
+) -> Source:
+    """Read `url`. `options` are more of its query keys, as strings or typed."""
+    parts = urls.split_url(url, _EXAMPLE)
+    if parts.scheme not in _DEFAULT_PORTS:
+        raise UrlError(f"unknown URL scheme {parts.scheme!r}; write {_EXAMPLE}")
+    if "@" in parts.authority:
+        raise UrlError("an NFS URL takes no user, as calls carry your own uid; remove USER@")
+    host, port = urls.parse_address(parts.authority, _DEFAULT_PORTS[parts.scheme])
+    chosen = urls.parse_options([*parts.query, *options.items()], _PARSERS)
+    return Source(
+        host=host,
+        port=port,
+        path=urls.decode_path(parts.path) or b"/",
+        device=_device_for(parts.scheme, chosen.get("device")),
+        mount_port=chosen.get("mountport"),
+        timeout=chosen.get("timeout", default_timeout),
+    )
+
+
+def _device_for(scheme: str, device: str | None) -> str:
+    if scheme == "nfs":
+        if device not in (None, "tcp"):
+            raise UrlError(f"nfs:// is plain TCP; write nfs+rdma:// to use device {device!r}")
+        return "tcp"
+    if device == "tcp":
+        raise UrlError("nfs+rdma:// needs an RDMA device; write nfs:// to use TCP")
+    return device or "auto"

@@ -1,0 +1,111 @@
+"""The pieces that every kind of URL here is made of.
+
+`urllib.parse.urlsplit` is no use for them: it drops tabs and newlines, and cuts a name at `#`.
+"""
+
+import errno
+import ipaddress
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote, unquote_to_bytes
+
+MAX_PORT = 65535
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
+_ADDRESS = re.compile(r"(?:\[([^\]]*)\]|([\w.-]+))(?::([^:]*))?")
+_STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
+
+
+class UrlError(OSError, ValueError):
+    """A URL, or an option that goes with one, is wrong."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(errno.EINVAL, message)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.strerror,)
+
+
+class Parts(NamedTuple):
+    """A URL cut up. Only the query is decoded yet."""
+
+    scheme: str
+    authority: str
+    path: str
+    query: list[tuple[str, str]]
+
+
+def is_url(text: str) -> bool:
+    return _URL.fullmatch(text) is not None
+
+
+def split_url(url: str, example: str) -> Parts:
+    match = _URL.fullmatch(url)
+    if match is None:
+        raise UrlError(f"{url!r} is not a URL; write it as {example}")
+    scheme, authority, path, query = match.groups("")
+    pairs = []
+    for item in filter(None, query.split("&")):
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise UrlError(f"{key!r} in the URL has no value; write KEY=VALUE, or %3F for a '?'")
+        pairs.append((unquote(key), unquote(value)))
+    return Parts(scheme.lower(), authority, path, pairs)
+
+
+def parse_address(text: str, default_port: int) -> tuple[str, int]:
+    """Read `HOST[:PORT]`, with an IPv6 address in brackets."""
+    match = _ADDRESS.fullmatch(text)
+    if match is None:
+        raise UrlError(f"bad host {text!r} in the URL; write HOST, HOST:PORT or [IPV6]:PORT")
+    bracketed, host, port = match.groups()
+    if bracketed is not None:
+        host = bracketed.replace("%25", "%", 1)  # a zone: RFC 6874
+        try:
+            ipaddress.IPv6Address(host)
+        except ValueError:
+            raise UrlError(f"{host!r} is no IPv6 address; only those go in brackets") from None
+    return host, parse_port(port) if port else default_port
+
+
+def decode_path(text: str) -> bytes:
+    if _STRAY_PERCENT.search(text):
+        raise UrlError(f"bad escape in the URL's path {text!r}; write %25 for a '%'")
+    path = unquote_to_bytes(os.fsencode(text))
+    if b"\0" in path:
+        raise UrlError("the URL's path holds a NUL, which no name can; remove it")
+    return path
+
+
+def parse_port(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(value)) or not 0 < int(str(value)) <= MAX_PORT:
+        raise UrlError(f"bad port {value!r}; give a number from 1 to {MAX_PORT}")
+    return int(str(value))
+
+
+def parse_timeout(value: object) -> float:
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise UrlError(f"bad timeout {value!r}; give a number of seconds above 0, or inf")
+    return seconds
+
+
+def parse_options(
+    given: Iterable[tuple[str, object]], parsers: Mapping[str, Callable[[object], object]]
+) -> dict[str, Any]:
+    """Check a URL's query and the keywords beside it. A value of None counts as not given."""
+    options: dict[str, Any] = {}
+    for key, raw in given:
+        if key not in parsers:
+            raise UrlError(f"unknown option {key!r}; choose from {', '.join(sorted(parsers))}")
+        if raw is not None:
+            value = parsers[key](raw)
+            if options.setdefault(key, value) != value:
+                raise UrlError(f"{key} is both {options[key]!r} and {value!r}; give it once")
+    return options
