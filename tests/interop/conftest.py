@@ -1,0 +1,39 @@
+"""One boot of Linux for the whole run, and a look at its log after every test."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.interop.kernel import cached_kernel
+from tests.interop.links import RDMA_LINKS
+from tests.interop.machine import boot
+from tests.support.requirements import require_programs, require_root
+
+TIMEOUT = 900  # the first test also pays for building and booting the guest
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.timeout(TIMEOUT))
+
+
+@pytest.fixture(scope="session")
+def linux(tmp_path_factory):
+    """The guest. From here on, this process and its children live in the guest's network."""
+    require_root()
+    require_programs("qemu-system-x86_64", "busybox", "cpio", "modprobe", "ip", "rdma")
+    with boot(cached_kernel(), tmp_path_factory.mktemp("guest")) as guest:
+        yield guest
+
+
+@pytest.fixture(autouse=True)
+def clean_kernel_log(linux):
+    yield
+    assert linux.take_kernel_errors() == []
+
+
+@pytest.fixture(params=RDMA_LINKS, ids=lambda link: link.driver)
+def link(request):
+    """Each RDMA link: `.host`, `.guest`, `.host6`, `.guest6`, and our `.device` on it."""
+    return request.param
