@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, settings
 from tests.support.commands import Server
 from tests.support.transports import TRANSPORTS, address_of, nfs_url
 
-# Booting Linux takes root and minutes. A path that is named on the command line is still run.
-collect_ignore = ["interop"]
+# These take minutes, and root or a package index. They run when named on the command line.
+collect_ignore = ["interop", "test_packaging.py"]
 
 settings.register_profile(
     "repeatable",

@@ -1,0 +1,99 @@
+"""What a new user does with the last commit: install it elsewhere, or clone it and run the demo."""
+
+import os
+import random
+import re
+import sys
+import zipfile
+
+import pytest
+
+from tests.support import CHECKOUT
+from tests.support.commands import Server, run
+from tests.support.requirements import require_fuse, require_programs, require_root
+
+INSTALL_TIMEOUT = 600
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    require_programs("git", "cc")
+    path = tmp_path_factory.mktemp("clone") / "a checkout"
+    run("git", "clone", CHECKOUT, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def wheel(clone, tmp_path_factory):
+    """Built from the source distribution, so that a file missing from either shows."""
+    dist = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", dist, clone, cwd=dist, timeout=INSTALL_TIMEOUT)
+    return next(dist.glob("*.whl"))
+
+
+def test_wheel_holds_every_module_under_two_names(wheel, clone):
+    with zipfile.ZipFile(wheel) as archive:
+        packed = {name for name in archive.namelist() if name.endswith(".py")}
+    prefixes = {"rdma": "", "ulps": "", "targets": "ulps/", "fuse": "ulps/"}
+    assert packed == {
+        f"{prefix}{path.relative_to(clone)}"
+        for directory, prefix in prefixes.items()
+        for path in (clone / directory).rglob("*.py")
+    }
+
+
+@pytest.fixture(params=["wheel", "git"])
+def installed(request, clone, tmp_path):
+    """A new virtual environment that holds ulps."""
+    if request.param == "wheel":
+        url = request.getfixturevalue("wheel").as_uri()
+    else:
+        url = f"git+{clone.as_uri()}"
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", venv)
+    pip = [venv / "bin/pip", "install", "--constraint", clone / "constraints.txt"]
+    run(*pip, f"ulps[fuse] @ {url}", cwd=tmp_path, timeout=INSTALL_TIMEOUT)
+    return venv
+
+
+def test_installed_copy_serves_and_mounts_with_the_extension(installed, export, tmp_path):
+    require_fuse()
+    ulps = installed / "bin/ulps"
+    mountpoint = tmp_path / "mnt"
+    mountpoint.mkdir()
+    data = random.Random(1).randbytes(3_000_001)
+    (export / "old").write_bytes(data)
+    with Server(export, "--no-root-squash", ulps=[ulps]) as server:
+        run(ulps, "mount", server.url("iwarp"), mountpoint, cwd=tmp_path)
+        try:
+            assert (mountpoint / "old").read_bytes() == data
+            (mountpoint / "new").write_bytes(data[::-1])
+        finally:
+            run("fusermount3", "-uz", mountpoint)
+        with open(f"/proc/{server.process.pid}/maps") as maps:
+            assert re.search(rf"{re.escape(str(installed))}/.*/rdma/.*\.abi3\.so", maps.read())
+    assert (export / "new").read_bytes() == data[::-1]
+
+
+def run_demo(clone, scratch, *wrapper):
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    output = run(*wrapper, clone / "scripts/demo", 16, env=environment, timeout=INSTALL_TIMEOUT)
+    assert len(re.findall(r"\d+ MB/s", output.stdout)) == 2
+    assert output.stdout.endswith("identical.\n")
+    assert list(scratch.iterdir()) == []
+    return output.stdout
+
+
+def test_demo_mounts(clone, tmp_path):
+    require_fuse()
+    assert "ulps cp" not in run_demo(clone, tmp_path)
+
+
+def test_demo_copies_where_fuse_is_forbidden(clone, tmp_path):
+    require_root()
+    require_fuse()
+    forbid = 'mount --bind -o nodev /dev/fuse /dev/fuse && exec "$@"'
+    output = run_demo(clone, tmp_path, "unshare", "--mount", "sh", "-c", forbid, "-")
+    assert "FUSE is not available" in output
+    assert "$ ulps cp" in output
