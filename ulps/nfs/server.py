@@ -1,0 +1,37 @@
+"""The NFS server: exports, on connections that others accept."""
+
+import socket
+from collections.abc import Sequence
+
+import rdma
+from rdma.sockets import address_of, close_socket
+
+from ..rpc.rdma_server import serve_over_rdma
+from ..rpc.service import Service
+from ..rpc.tcp import serve_over_tcp
+from .export import Export
+from .v3 import mount_server, server
+from .visitor import Visitor
+
+
+class NfsServer:
+    """Each `serve_*` call serves one connection to its end, and raises nothing for its faults."""
+
+    def __init__(self, exports: Sequence[Export]) -> None:
+        self._exports = tuple(exports)
+        self._service = Service(
+            [server.PROGRAM, mount_server.PROGRAM],
+            starts_inline=all(export.tree.starts_inline for export in exports),
+        )
+
+    async def serve_stream(self, connection: socket.socket) -> None:
+        try:
+            host = address_of(connection.getpeername()).host
+        except OSError:  # it has hung up already
+            close_socket(connection)
+            return
+        await serve_over_tcp(self._service, connection, host, Visitor(self._exports, host))
+
+    async def serve_rdma(self, request: rdma.ConnectionRequest) -> None:
+        visitor = Visitor(self._exports, request.peer_address.host)
+        await serve_over_rdma(self._service, request, visitor)

@@ -1,0 +1,60 @@
+"""One client's view of a server's exports."""
+
+import logging
+from collections.abc import Sequence
+from ipaddress import ip_address
+
+from ..rpc.credentials import NOBODY, Credentials
+from .errors import Status, error_for
+from .export import HANDLE_PREFIX_SIZE, Export, FileTree, Grant
+from .model import Handle
+
+log = logging.getLogger(__name__)
+
+NO_ID = 0xFFFFFFFF
+"""To the kernel this id means "leave as is", which would leave root."""
+
+
+def _squash(who: Credentials, forbidden: tuple[int, ...]) -> Credentials:
+    return Credentials(
+        NOBODY.uid if who.uid in forbidden else who.uid,
+        NOBODY.gid if who.gid in forbidden else who.gid,
+        tuple(NOBODY.gid if group in forbidden else group for group in who.groups),
+    )
+
+
+class Visitor:
+    def __init__(self, exports: Sequence[Export], host: str) -> None:
+        self._host = host
+        address = ip_address(host)
+        self.exports = exports
+        self._terms = {
+            export.tree.root[:HANDLE_PREFIX_SIZE]: (export.tree, export.grant(address))
+            for export in exports
+        }
+        self._denial_logged = False
+        self._last_caller: tuple[Credentials, Grant, Credentials] | None = None
+
+    def grant(self, handle: Handle) -> Grant | None:
+        return self._terms[handle[:HANDLE_PREFIX_SIZE]][1]
+
+    def enter(
+        self, handle: Handle, who: Credentials, *, to_change: bool = False
+    ) -> tuple[FileTree, Credentials]:
+        """The tree that holds `handle`, and whom the caller counts as there."""
+        terms = self._terms.get(handle[:HANDLE_PREFIX_SIZE])
+        if terms is None:
+            raise error_for(Status.STALE)
+        tree, grant = terms
+        if grant is None:
+            if not self._denial_logged:
+                self._denial_logged = True
+                log.info("refusing calls from %s, which the export does not allow", self._host)
+            raise error_for(Status.ACCES)
+        if to_change and grant.read_only:
+            raise error_for(Status.ROFS)
+        last = self._last_caller
+        if last is None or last[0] is not who or last[1] is not grant:
+            forbidden = (0, NO_ID) if grant.root_squash else (NO_ID,)
+            last = self._last_caller = (who, grant, _squash(who, forbidden))
+        return tree, last[2]

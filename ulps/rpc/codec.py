@@ -1,0 +1,308 @@
+"""Fast encoders and decoders, generated from XDR declarations when first used."""
+
+import itertools
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar, overload
+
+import construct as cs
+
+from rdma import Buffer
+
+from . import xdr
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+PADDING = (b"", bytes(3), bytes(2), bytes(1))
+"""By length modulo four."""
+
+
+class XdrError(ValueError):
+    """Bytes or a value that do not fit the declaration."""
+
+
+class Message(bytearray):
+    """Encoded XDR, less its first payload, which belongs at `position` with its padding."""
+
+    payload: Buffer = b""
+    position = 0
+
+    def add_payload(self, data: Buffer) -> None:
+        if self.position:
+            self.extend(data)
+            self.extend(PADDING[len(data) % xdr.UNIT])
+        else:
+            self.payload, self.position = data, len(self)
+
+    def pieces(self) -> list[Buffer]:
+        """The whole message, in order, without copying the payload."""
+        if not self.payload:
+            return [self]
+        rest = PADDING[len(self.payload) % xdr.UNIT] + self[self.position :]
+        return [self[: self.position], self.payload, rest]
+
+    @property
+    def whole_size(self) -> int:
+        return len(self) + len(self.payload) + xdr.padding(len(self.payload))
+
+
+class Decoder(Protocol[T_co]):
+    def __call__(
+        self, view: memoryview, at: int = 0, placed: memoryview | None = None, /
+    ) -> tuple[T_co, int]:
+        """Return the value and the offset after it. `placed` is a payload that came apart."""
+
+
+class Codec(Generic[T]):
+    @overload
+    def __init__(self, declared: type[T]) -> None: ...
+    @overload
+    def __init__(self, declared: xdr.Declaration) -> None: ...
+    def __init__(self, declared: Any) -> None:
+        self._declared = declared
+
+    @cached_property
+    def declaration(self) -> xdr.Declaration:
+        return xdr.declaration_of(self._declared)
+
+    @cached_property
+    def decode(self) -> Decoder[T]:
+        source = _DecoderSource()
+        value = source.read(self.declaration)
+        source.emit(f"return {value}, at")
+        decoder: Decoder[T] = source.compile("view, at=0, placed=None")
+        return decoder
+
+    @cached_property
+    def encode(self) -> Callable[[T, Message], None]:
+        """Appends a value to a message."""
+        source = _EncoderSource()
+        source.write(self.declaration, "value")
+        source.emit("return")
+        encoder: Callable[[T, Message], None] = source.compile("value, out")
+        return encoder
+
+    def to_bytes(self, value: T) -> bytes:
+        message = Message()
+        self.encode(value, message)
+        return b"".join(message.pieces())
+
+
+class _Source(ABC):
+    """The text of one function. Runs of fixed-size fields become single `struct` calls."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 2
+        self._numbers = itertools.count()
+        self._run: list[tuple[str, str]] = []
+        self._globals: dict[str, Any] = {
+            "XdrError": XdrError,
+            "StructError": struct.error,
+            "PADDING": PADDING,
+            "new_tuple": tuple.__new__,
+        }
+
+    @abstractmethod
+    def _move_run(self, layout: struct.Struct, operands: str) -> str:
+        """The statement that packs or unpacks a run."""
+
+    def variable(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def constant(self, value: object) -> str:
+        name = f"c{next(self._numbers)}"
+        self._globals[name] = value
+        return name
+
+    def fixed(self, code: str, operand: str) -> str:
+        self._run.append((code, operand))
+        return operand
+
+    def emit_before_run(self, line: str) -> None:
+        self._lines.append("    " * self._depth + line)
+
+    def emit(self, line: str) -> None:
+        if self._run:
+            codes, operands = zip(*self._run, strict=True)
+            self._run.clear()
+            layout = struct.Struct(">" + "".join(codes))
+            self.emit_before_run(self._move_run(layout, ", ".join(operands)))
+        self.emit_before_run(line)
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        self.emit(f"{opening}:")
+        self._depth += 1
+        yield
+        self.emit("pass")
+        self._depth -= 1
+
+    def refuse(self, condition: str, reason: str) -> None:
+        self.emit(f"if {condition}: raise XdrError({reason!r})")
+
+    def limit(self, length: str, limit: int) -> None:
+        self.refuse(f"{length} > {limit}", f"a length is over its limit of {limit}")
+
+    def branches(
+        self, union: xdr.Union, tag: str, follow: Callable[[xdr.Declaration], None]
+    ) -> None:
+        for index, (value, arm) in enumerate(union.arms.items()):
+            with self.block(f"{'elif' if index else 'if'} {tag} == {value}"):
+                follow(arm)
+        with self.block("else"):
+            if union.default is None:
+                self.refuse("True", "a union has no such arm")
+            else:
+                follow(union.default)
+
+    def compile(self, parameters: str) -> Any:
+        lines = [
+            f"def function({parameters}):",
+            "    try:",
+            *self._lines,
+            "    except StructError as error: raise XdrError(str(error)) from None",
+            "    except KeyError as error: raise XdrError(f'{error} is not legal') from None",
+        ]
+        exec(compile("\n".join(lines), "<xdr>", "exec"), self._globals)
+        return self._globals["function"]
+
+
+def _fixed_code(opaque: xdr.FixedOpaque) -> str:
+    return f"{opaque.size}s{xdr.padding(opaque.size)}x"
+
+
+class _DecoderSource(_Source):
+    def _move_run(self, layout: struct.Struct, operands: str) -> str:
+        return f"{operands}, = {self.constant(layout.unpack_from)}(view, at); at += {layout.size}"
+
+    def read(self, declared: xdr.Declaration) -> str:
+        """Emit what consumes one item, and return the expression for its value."""
+        value = self.variable()
+        match declared:
+            case cs.FormatField():
+                return self.fixed(declared.fmtstr[1], value)
+            case xdr.Enumeration():
+                return f"{self.constant(declared.members)}[{self.fixed('I', value)}]"
+            case xdr.FixedOpaque():
+                return self.fixed(_fixed_code(declared), value)
+            case xdr.Record():
+                fields = "".join(f"{self.read(field)}, " for field in declared.fields.values())
+                if len(declared.fields) < len(declared.kind._fields):
+                    return f"{self.constant(declared.kind)}({fields})"
+                return f"new_tuple({self.constant(declared.kind)}, ({fields}))"
+            case xdr.Converted():
+                parts = ", ".join(self.read(part) for part in declared.parts)
+                return f"{self.constant(declared.combine)}({parts})"
+            case xdr.Payload():
+                length = self._read_length(declared.limit)
+                with self.block("if placed is None"):
+                    self._slice(value, length)
+                with self.block("else"):
+                    self.refuse(f"{length} > len(placed)", "a payload is longer than its chunk")
+                    self.emit(f"{value}, placed = placed[:{length}], None")
+                return f"{value}.tobytes()" if declared.copied else value
+            case xdr.Opaque():
+                self._slice(value, self._read_length(declared.limit))
+                return f"{value}.tobytes()"
+            case xdr.Array():
+                length = self._read_length(declared.limit)
+                self.emit(f"{value} = []")
+                with self.block(f"for _ in range({length})"):
+                    self.emit(f"{value}.append({self.read(declared.item)})")
+            case xdr.Maybe():
+                with self.block(f"if {self.read(xdr.Boolean)}"):
+                    self.emit(f"{value} = {self.read(declared.item)}")
+                self.emit(f"else: {value} = None")
+            case xdr.Chain():
+                self.emit_before_run(f"{value} = []")
+                with self.block("while True"):
+                    self.emit(f"if not {self.read(xdr.Boolean)}: break")
+                    self.emit(f"{value}.append({self.read(declared.item)})")
+                    self.limit(f"len({value})", declared.limit)
+            case xdr.Union():
+                tag = self.fixed("I", self.variable())
+                self.branches(declared, tag, lambda arm: self.emit(f"{value} = {self.read(arm)}"))
+                return f"({tag}, {value})"
+            case xdr.Void:
+                return "None"
+            case _:
+                raise TypeError(f"{declared} is not XDR")
+        return value
+
+    def _read_length(self, limit: int) -> str:
+        length = self.fixed("I", self.variable())
+        self.limit(length, limit)
+        return length
+
+    def _slice(self, value: str, length: str) -> None:
+        self.emit(f"{value} = view[at:at + {length}]; at += {length} + 3 & -4")
+        self.refuse("at > len(view)", "the message ends inside a string")
+
+
+class _EncoderSource(_Source):
+    def _move_run(self, layout: struct.Struct, operands: str) -> str:
+        return f"out += {self.constant(layout.pack)}({operands})"
+
+    def write(self, declared: xdr.Declaration, value: str) -> None:
+        match declared:
+            case cs.FormatField():
+                self.fixed(declared.fmtstr[1], value)
+            case xdr.Enumeration():
+                self.fixed("I", value)
+            case xdr.FixedOpaque():
+                self.emit_before_run(
+                    f"if len({value}) != {declared.size}: raise XdrError('wrong fixed length')"
+                )
+                self.fixed(_fixed_code(declared), value)
+            case xdr.Record():
+                fields = list(declared.fields.values())
+                partial = len(fields) < len(declared.kind._fields)
+                self._write_parts(fields, f"{value}[:{len(fields)}]" if partial else value)
+            case xdr.Converted():
+                self._write_parts(declared.parts, f"{self.constant(declared.split)}({value})")
+            case xdr.Payload():
+                self._write_length(value, declared.limit)
+                self.emit(f"out.add_payload({value})")
+            case xdr.Opaque():
+                self._write_length(value, declared.limit)
+                self.emit(f"if {value}: out += {value}; out += PADDING[len({value}) & 3]")
+            case xdr.Array():
+                self._write_length(value, declared.limit)
+                with self.block(f"for {(item := self.variable())} in {value}"):
+                    self.write(declared.item, item)
+            case xdr.Maybe():
+                self.fixed("I", f"{value} is not None")
+                with self.block(f"if {value} is not None"):
+                    self.write(declared.item, value)
+            case xdr.Chain():
+                self.limit(f"len({value})", declared.limit)
+                with self.block(f"for {(item := self.variable())} in {value}"):
+                    self.fixed("I", "1")
+                    self.write(declared.item, item)
+                self.fixed("I", "0")
+            case xdr.Union():
+                tag, body = self.variable(), self.variable()
+                self.emit_before_run(f"{tag}, {body} = {value}")
+                self.branches(declared, self.fixed("I", tag), lambda arm: self.write(arm, body))
+            case xdr.Void:
+                pass
+            case _:
+                raise TypeError(f"{declared} is not XDR")
+
+    def _write_parts(self, parts: list[xdr.Declaration], values: str) -> None:
+        names = [self.variable() for _ in parts]
+        self.emit_before_run(f"{', '.join(names)}, = {values}")
+        for part, name in zip(parts, names, strict=True):
+            self.write(part, name)
+
+    def _write_length(self, value: str, limit: int) -> None:
+        self.fixed("I", f"len({value})")
+        self.limit(f"len({value})", limit)
+
+
+WORD: Codec[int] = Codec(cs.Int32ub)

@@ -1,0 +1,197 @@
+"""The requester's end of RPC-over-RDMA.
+
+The server reaches only buffers of the link's own, and the immutable data of a write. So a
+cancelled call can wait here for its reply while its caller moves on.
+"""
+
+import errno
+from collections import deque
+
+import rdma
+from rdma import Access, Buffer, MemoryRegion, Status, WorkCompletion
+
+from ..buffers import BufferPool, allocate_lazily
+from ..framing import protocol_error
+from .client import Call, Link
+from .codec import WORD, Message, XdrError
+from .messages import PREAMBLE, REPLY
+from .rdma_wire import (
+    CHUNKS,
+    HEADER,
+    INLINE_SIZE,
+    VERSION,
+    Chunks,
+    ErrorCode,
+    Header,
+    Kind,
+    Offer,
+    ReadSegment,
+    Segment,
+)
+from .xdr import padding
+
+CREDITS = 64
+HEADER_ROOM = 96
+"""Our longest transport header: one segment in each of the three lists."""
+
+
+class _Exchange:
+    """A call on the wire, and the memory that it exposes."""
+
+    __slots__ = ("call", "regions", "reply_buffer", "write_buffer")
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.regions: list[MemoryRegion] = []
+        self.write_buffer: memoryview | None = None
+        self.reply_buffer: memoryview | None = None
+
+
+class RdmaLink(Link):
+    def __init__(self, device: rdma.Device, inline_size: int) -> None:
+        self._pool = BufferPool()
+        self._domain = device.create_protection_domain()
+        self._queue_pair = self._domain.create_queue_pair(
+            device.create_completion_queue(self._on_completion), receive_depth=CREDITS
+        )
+        self._terms = Offer(inline_size, inline_size, device.capabilities.remote_invalidation)
+        self._revocable = Access.REMOTE_INVALIDATE if self._terms.remote_invalidation else Access(0)
+        self._readable = Access.REMOTE_READ | self._revocable
+        self._writable = Access.REMOTE_WRITE | self._revocable
+        self._credits = 1  # until the first reply (RFC 8166, section 3.3.3)
+        self._waiting: deque[Call] = deque()
+        self._sent: dict[int, _Exchange] = {}
+        self._violation: OSError | None = None
+        memory = allocate_lazily(CREDITS * inline_size)
+        for at in range(0, len(memory), inline_size):
+            buffer = memory[at : at + inline_size]
+            self._queue_pair.post_receive(buffer, context=buffer)
+
+    async def connect(self, host: str, port: int) -> None:
+        ours = self._terms.to_private_data()
+        theirs = await rdma.connect(self._queue_pair, host, port, private_data=ours)
+        self._terms = self._terms.settle(Offer.from_private_data(theirs))
+
+    async def run(self) -> None:
+        await self._queue_pair.wait_closed()
+        if error := self._violation or self._queue_pair.error:
+            raise error
+
+    def close(self) -> None:
+        self._domain.close()
+
+    def submit(self, call: Call) -> None:
+        if len(self._sent) < self._credits:
+            self._send(call)
+        else:
+            self._waiting.append(call)
+
+    def _send(self, call: Call) -> None:
+        exchange = self._sent[call.xid] = _Exchange(call)
+        reads, writes, reply = [], [], None
+        reply_room = self._terms.receive_size - HEADER_ROOM
+        if call.reply_size + call.payload_size > reply_room:
+            # Linux's server misreports lengths when offered both kinds of chunk.
+            if call.payload_size and call.reply_size <= reply_room:
+                # Room for the padding, which some servers write.
+                size = call.payload_size + padding(call.payload_size)
+                exchange.write_buffer = self._pool.take(size)
+                writes = [[self._expose(exchange, exchange.write_buffer, self._writable)]]
+            else:
+                exchange.reply_buffer = self._pool.take(call.reply_size + call.payload_size)
+                reply = [self._expose(exchange, exchange.reply_buffer, self._writable)]
+
+        message, kind = call.message, Kind.MSG
+        call_room = self._terms.send_size - HEADER_ROOM
+        pieces: list[Buffer]
+        if message.whole_size <= call_room:
+            pieces = message.pieces()
+        elif len(message) <= call_room:
+            source = self._expose(exchange, message.payload, self._readable)
+            reads, pieces = [ReadSegment(message.position, source)], [message]
+        else:
+            source = self._expose(exchange, b"".join(message.pieces()), self._readable)
+            reads, pieces, kind = [ReadSegment(0, source)], [], Kind.NOMSG
+
+        out = Message()
+        HEADER.encode(Header(call.xid, VERSION, CREDITS, kind), out)
+        CHUNKS.encode(Chunks(reads, writes, reply), out)
+        for piece in pieces:
+            out += piece
+        self._queue_pair.post_send(out, signaled=False)
+
+    def _expose(self, exchange: _Exchange, buffer: Buffer, access: Access) -> Segment:
+        region = self._domain.register(buffer, access)
+        exchange.regions.append(region)
+        return Segment(region.key, region.length, region.address)
+
+    def _on_completion(self, completion: WorkCompletion) -> None:
+        if completion.status is not Status.SUCCESS:
+            return
+        buffer = completion.context
+        try:
+            self._take_reply(buffer[: completion.length])
+        except XdrError as error:
+            self._violation = protocol_error(f"the server broke RPC-over-RDMA: {error}")
+            self.close()
+            return
+        self._queue_pair.post_receive(buffer, context=buffer)
+        while self._waiting and len(self._sent) < self._credits:
+            if (call := self._waiting.popleft()).task is not None:
+                self._send(call)
+
+    def _take_reply(self, received: memoryview) -> None:
+        (xid, _, granted, kind), at = HEADER.decode(received)
+        if kind == Kind.MSG or kind == Kind.NOMSG:
+            chunks, at = CHUNKS.decode(received, at)
+        elif kind != Kind.ERROR:
+            raise XdrError(f"message type {kind} is unknown")
+        if kind == Kind.MSG and PREAMBLE.decode(received, at)[0].direction != REPLY:
+            return  # a call on a backchannel that we never asked for
+        exchange = self._sent.pop(xid, None)
+        if exchange is None:
+            return
+        self._credits = min(granted, CREDITS) or 1
+        for region in exchange.regions:
+            region.invalidate()
+
+        placed = None
+        if kind == Kind.ERROR:
+            exchange.call.fail(_refusal(WORD.decode(received, at)[0]))
+        else:
+            if chunks.writes:
+                placed = _written(exchange.write_buffer, chunks.writes[0])
+            if kind == Kind.MSG:
+                exchange.call.complete(received[at:], placed)
+            else:
+                exchange.call.complete(_written(exchange.reply_buffer, chunks.reply), placed)
+        for buffer in (exchange.write_buffer, exchange.reply_buffer):
+            if buffer is not None:
+                self._pool.give_back(buffer)
+
+
+def _written(buffer: memoryview | None, chunk: list[Segment] | None) -> memoryview:
+    if buffer is None or chunk is None or len(chunk) > 1:
+        raise XdrError("a reply names a chunk that was not offered")
+    length = chunk[0].length if chunk else 0
+    if length > len(buffer):
+        raise XdrError("a reply claims more bytes than its chunk holds")
+    return buffer[:length]
+
+
+def _refusal(code: int) -> OSError:
+    if code == ErrorCode.VERSION:
+        return OSError(errno.EPROTONOSUPPORT, "the server lacks RPC-over-RDMA version 1")
+    return OSError(errno.EIO, "the server could not use the call's RDMA chunks")
+
+
+async def connect_over_rdma(
+    device: rdma.Device, host: str, port: int, inline_size: int = INLINE_SIZE
+) -> Link:
+    link = RdmaLink(device, inline_size)
+    try:
+        await link.connect(host, port)
+    except BaseException:
+        link.close()
+        raise
+    return link

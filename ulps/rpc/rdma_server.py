@@ -1,0 +1,273 @@
+"""The responder's end of RPC-over-RDMA. It exposes no memory."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import trio
+
+import rdma
+from rdma import Buffer, Opcode, QueuePairState, Status, WorkCompletion
+
+from ..buffers import allocate_lazily
+from .codec import PADDING, WORD, Message, XdrError
+from .messages import MAX_MESSAGE
+from .rdma_wire import (
+    CHUNKS,
+    HEADER,
+    INLINE_SIZE,
+    NO_CHUNKS,
+    VERSION,
+    Chunks,
+    ErrorCode,
+    Header,
+    Kind,
+    Offer,
+    ReadSegment,
+    Segment,
+)
+from .service import MAX_CALLS, Request, Responder, Service
+from .xdr import UNIT, padding
+
+log = logging.getLogger(__name__)
+
+
+class _Route(NamedTuple):
+    header: Header
+    chunks: Chunks
+    receive_buffer: memoryview
+
+
+class _ChunkError(Exception):
+    """The call's chunks cannot be used, which draws ERR_CHUNK."""
+
+
+class _RdmaResponder(Responder):
+    def __init__(
+        self, service: Service, nursery: trio.Nursery, asking: rdma.ConnectionRequest, client: Any
+    ) -> None:
+        super().__init__(service, nursery, asking.peer_address.host, client)
+        device = asking.device
+        self._asking = asking
+        self._domain = device.create_protection_domain()
+        self._queue_pair = self._domain.create_queue_pair(
+            device.create_completion_queue(self._on_done),
+            device.create_completion_queue(self._on_call),
+            receive_depth=MAX_CALLS,
+        )
+        self._offer = Offer(INLINE_SIZE, INLINE_SIZE, device.capabilities.remote_invalidation)
+        self._terms = self._offer.settle(Offer.from_private_data(asking.private_data))
+
+    async def run(self) -> None:
+        memory = allocate_lazily(MAX_CALLS * INLINE_SIZE)
+        try:
+            for at in range(0, len(memory), INLINE_SIZE):
+                buffer = memory[at : at + INLINE_SIZE]
+                self._queue_pair.post_receive(buffer, context=buffer)
+            await self._asking.accept(self._queue_pair, self._offer.to_private_data())
+            await self._queue_pair.wait_closed()
+            if self._queue_pair.error is not None:
+                raise self._queue_pair.error
+        except ConnectionError:
+            pass
+        except OSError as error:
+            self._abort(error.strerror)
+        finally:
+            self._waiting.clear()
+            self._close()
+
+    def _close(self) -> None:
+        self._domain.close()
+
+    def _on_call(self, completion: WorkCompletion) -> None:
+        if completion.status is not Status.SUCCESS:
+            return
+        buffer = completion.context
+        received = buffer[: completion.length]
+        try:
+            header, at = HEADER.decode(received)
+        except XdrError:
+            self._abort("it is not RPC-over-RDMA")
+            return
+        if header.kind == Kind.ERROR:  # RFC 8166, section 4.2.4
+            self._queue_pair.post_receive(buffer, context=buffer)
+            return
+        if len(self._waiting) >= MAX_CALLS:
+            self._abort("it sent more calls than it has credits")
+            return
+        self._waiting.append(Request(self, received[at:], _Route(header, NO_CHUNKS, buffer)))
+        self.admit()
+
+    def _on_done(self, completion: WorkCompletion) -> None:
+        if completion.status is not Status.SUCCESS:
+            return
+        if completion.opcode is Opcode.SEND:
+            completion.context.finish()
+        elif self._queue_pair.state is QueuePairState.CONNECTED:
+            self._execute(completion.context)
+
+    def _begin(self, request: Request) -> None:
+        header, _, buffer = request.route
+        if header.version != VERSION:
+            self._send_error(request, ErrorCode.VERSION, VERSION, VERSION)
+            return
+        try:
+            if header.kind != Kind.MSG and header.kind != Kind.NOMSG:
+                raise _ChunkError(f"message type {header.kind} is not supported")
+            chunks, at = CHUNKS.decode(request.message)
+            request.route, request.message = _Route(header, chunks, buffer), request.message[at:]
+            if chunks.reads or header.kind == Kind.NOMSG:
+                self._fetch(request)
+                return
+        except (XdrError, _ChunkError) as error:
+            self._refuse_chunks(request, error)
+            return
+        self._execute(request)
+
+    def _fetch(self, request: Request) -> None:
+        """Put the call together again in one buffer (RFC 8166, section 3.4.5)."""
+        header, chunks, _ = request.route
+        plan = list(_assembly(header.kind, request.message, chunks.reads))
+        size = sum(piece.length if isinstance(piece, Segment) else len(piece) for piece in plan)
+        if size > MAX_MESSAGE:
+            raise _ChunkError(f"the call is over {MAX_MESSAGE} bytes")
+        whole = request.message = request.borrow(size)
+        at, reads = 0, []
+        for piece in plan:
+            if isinstance(piece, Segment):
+                if piece.length:
+                    reads.append((whole[at : at + piece.length], piece.key, piece.address))
+                at += piece.length
+            else:
+                whole[at : at + len(piece)] = piece
+                at += len(piece)
+        for index, read in enumerate(reads, 1):
+            self._queue_pair.post_read(*read, context=request, signaled=index == len(reads))
+        if not reads:
+            self._execute(request)
+
+    def _send(self, request: Request, reply: Message) -> None:
+        header, (_, offered_writes, offered_reply), _ = request.route
+        placements: list[tuple[memoryview, Segment]] = []
+        writes, reply_chunk, kind = [], None, Kind.MSG
+        pieces: list[Buffer]
+        try:
+            if offered_writes:
+                first, *unused = offered_writes
+                writes = [_fill(first, reply.payload, placements)]
+                writes += [_fill(chunk, b"", placements) for chunk in unused]
+                pieces, size = [reply], len(reply)
+            else:
+                pieces, size = reply.pieces(), reply.whole_size
+            out = self._transport_header(header, kind, Chunks([], writes, None))
+            if len(out) + size > self._terms.send_size:
+                reply_chunk = _fill(offered_reply or [], b"".join(pieces), placements)
+                out = self._transport_header(header, Kind.NOMSG, Chunks([], writes, reply_chunk))
+                pieces = []
+                if len(out) > self._terms.send_size:
+                    raise _ChunkError("the chunk lists are too long to return")
+        except _ChunkError as error:
+            self._refuse_chunks(request, error)
+            return
+        for data, segment in placements:
+            self._queue_pair.post_write(data, segment.key, segment.address, signaled=False)
+        for piece in pieces:
+            out += piece
+        self._post(request, out, self._key_to_invalidate(request.route.chunks))
+
+    def _key_to_invalidate(self, chunks: Chunks) -> int | None:
+        if not self._terms.remote_invalidation or chunks == NO_CHUNKS:
+            return None
+        # Only a first segment is surely this call's: Linux shares the last between calls.
+        for chunk in (*chunks.writes, chunks.reply, [read.target for read in chunks.reads]):
+            if chunk:
+                return chunk[0].key
+        return None
+
+    def _transport_header(self, call: Header, kind: Kind, chunks: Chunks | None = None) -> Message:
+        out = Message()
+        HEADER.encode(Header(call.xid, call.version, MAX_CALLS, kind), out)
+        if chunks is not None:
+            CHUNKS.encode(chunks, out)
+        return out
+
+    def _refuse_chunks(self, request: Request, reason: Exception) -> None:
+        log.info("refusing a call from %s: %s", self._host, reason)
+        self._send_error(request, ErrorCode.CHUNK)
+
+    def _send_error(self, request: Request, *words: int) -> None:
+        out = self._transport_header(request.route.header, Kind.ERROR)
+        for word in words:
+            WORD.encode(word, out)
+        self._post(request, out, None)
+
+    def _post(self, request: Request, out: Message, invalidate: int | None) -> None:
+        # The reply returns the credit, so the receive must be back first.
+        buffer = request.route.receive_buffer
+        self._queue_pair.post_receive(buffer, context=buffer)
+        self._queue_pair.post_send(out, context=request, invalidate=invalidate)
+
+
+def _assembly(
+    kind: int, inline: memoryview, reads: list[ReadSegment]
+) -> Iterator[memoryview | bytes | Segment]:
+    """The pieces of a call, in order: bytes at hand, and segments to read."""
+    chunks = [
+        (position, [read.target for read in group])
+        for position, group in itertools.groupby(reads, lambda read: read.position)
+    ]
+    stream: list[memoryview | Segment] = [inline]
+    if kind == Kind.NOMSG:
+        if not chunks or chunks[0][0] != 0:
+            raise _ChunkError("a long call has no chunk at position zero")
+        stream = list(chunks.pop(0)[1])
+    at = 0
+    for position, segments in chunks:
+        if position % UNIT or position < max(at, UNIT):
+            raise _ChunkError(f"a Read chunk cannot be at position {position}")
+        yield from _cut(stream, position - at)
+        yield from segments
+        size = sum(segment.length for segment in segments)
+        yield PADDING[size % UNIT]
+        at = position + size + padding(size)
+    yield from stream
+
+
+def _cut(stream: list[memoryview | Segment], size: int) -> Iterator[memoryview | Segment]:
+    """Take `size` bytes off the front of `stream`."""
+    while size:
+        if not stream:
+            raise _ChunkError("a Read chunk lies beyond the end of its call")
+        piece = stream[0]
+        length = piece.length if isinstance(piece, Segment) else len(piece)
+        if length <= size:
+            yield stream.pop(0)
+        elif isinstance(piece, Segment):
+            stream[0] = Segment(piece.key, length - size, piece.address + size)
+            yield piece._replace(length=size)
+        else:
+            stream[0] = piece[size:]
+            yield piece[:size]
+        size -= min(length, size)
+
+
+def _fill(
+    chunk: list[Segment], data: Buffer, placements: list[tuple[memoryview, Segment]]
+) -> list[Segment]:
+    """Spread `data` over a chunk, and return its segments with the lengths used."""
+    rest, used = memoryview(data), []
+    for segment in chunk:
+        part, rest = rest[: segment.length], rest[segment.length :]
+        used.append(Segment(segment.key, len(part), segment.address))
+        if part:
+            placements.append((part, segment))
+    if rest:
+        raise _ChunkError("the reply is longer than the room that was offered for it")
+    return used
+
+
+async def serve_over_rdma(service: Service, asking: rdma.ConnectionRequest, client: Any) -> None:
+    """Accept a connection, and serve it until it ends and the calls that it began have run."""
+    async with trio.open_nursery() as nursery:
+        await _RdmaResponder(service, nursery, asking, client).run()

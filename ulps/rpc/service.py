@@ -1,0 +1,256 @@
+"""The server's side of ONC RPC, whatever the transport."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import trio
+
+from .. import inline
+from ..buffers import BufferPool
+from .codec import Message, XdrError
+from .credentials import NOBODY, Credentials
+from .messages import (
+    ACCEPTED,
+    AUTH_NONE,
+    AUTH_SYS,
+    CALL,
+    CALL_HEADER,
+    DENIED,
+    NO_AUTH,
+    REPLY,
+    REPLY_HEADER,
+    RPC_VERSION,
+    SUCCEEDED,
+    Acceptance,
+    Accepted,
+    AuthError,
+    CallHeader,
+    Denial,
+    Procedure,
+    ReplyHeader,
+    VersionRange,
+    credentials_in,
+)
+
+log = logging.getLogger(__name__)
+
+MAX_CALLS = 64
+"""Under way on one connection."""
+MAX_BORROWED = 8 << 20
+"""Buffer bytes that a connection's calls hold before further calls wait."""
+MAX_UNSENT = 2 << 20
+"""Reply bytes queued on a connection before further calls wait."""
+MAX_REMEMBERED_REPLIES = 4096
+MAX_REMEMBERED_CALL_SIZE = 8 << 10
+
+
+class Request:
+    """One call, from its arrival until its reply has left."""
+
+    __slots__ = ("_buffers", "_responder", "client", "message", "route", "unsent", "who")
+
+    def __init__(self, responder: "Responder", message: memoryview, route: Any = None) -> None:
+        self._responder = responder
+        self._buffers: list[memoryview] = []
+        self.message = message
+        self.route = route
+        """The transport's own record of where the reply goes."""
+        self.client = responder.client
+        """What the service's user knows of the peer."""
+        self.who: Credentials = NOBODY
+        self.unsent = 0
+
+    def borrow(self, size: int) -> memoryview:
+        """A buffer that lasts until the reply has left. It may hold another client's bytes."""
+        return self.adopt(self._responder.pool.take(size))
+
+    def adopt(self, buffer: memoryview) -> memoryview:
+        self._buffers.append(buffer)
+        self._responder.borrowed += len(buffer)
+        return buffer
+
+    def finish(self) -> None:
+        responder = self._responder
+        for buffer in self._buffers:
+            responder.borrowed -= len(buffer)
+            responder.pool.give_back(buffer)
+        responder.unsent -= self.unsent
+        responder.active -= 1
+        responder.admit()
+
+
+Handler: TypeAlias = Callable[[Request, Any], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class Program:
+    handlers: Mapping[Procedure[Any, Any], Handler]
+    refusal: Callable[[Procedure[Any, Any], OSError], Any]
+    """The results that stand for a handler's `OSError`."""
+
+
+class _RememberedReply:
+    def __init__(self) -> None:
+        self.ready = trio.Event()
+        self.reply = Message()
+
+
+class Service:
+    """Programs, and what their connections share."""
+
+    def __init__(self, programs: Sequence[Program], *, starts_inline: bool) -> None:
+        self.pool = BufferPool()
+        self._starts_inline = starts_inline
+        self._table = {
+            (procedure.program, procedure.version, procedure.number): (procedure, handler, program)
+            for program in programs
+            for procedure, handler in program.handlers.items()
+        }
+        self._remembered: OrderedDict[tuple[str, bytes], _RememberedReply] = OrderedDict()
+
+    async def answer(self, request: Request, host: str) -> Message:
+        """Run a call. Raises `XdrError` if it is no call at all."""
+        call, at = CALL_HEADER.decode(request.message)
+        if call.direction != CALL:
+            raise XdrError("a reply came where a call should")
+        if call.rpc_version != RPC_VERSION:
+            supported = VersionRange(RPC_VERSION, RPC_VERSION)
+            return _reply(call, (DENIED, (Denial.RPC_MISMATCH, supported)))
+        if call.credentials.flavor == AUTH_SYS:
+            try:
+                request.who = credentials_in(call.credentials.body)
+            except XdrError:
+                return _reply(call, (DENIED, (Denial.AUTH_ERROR, AuthError.BAD_CREDENTIALS)))
+        elif call.credentials.flavor != AUTH_NONE:
+            return _reply(call, (DENIED, (Denial.AUTH_ERROR, AuthError.BAD_CREDENTIALS)))
+        entry = self._table.get(call[3:6])
+        if entry is None:
+            return self._unavailable(call)
+        if entry[0].idempotent or len(request.message) > MAX_REMEMBERED_CALL_SIZE:
+            return await self._run(request, call, at, *entry)
+
+        # A client that lost the reply sends the same bytes again, perhaps on a new connection.
+        key = (host, request.message.tobytes())
+        if (remembered := self._remembered.get(key)) is not None:
+            await inline.detach()
+            await remembered.ready.wait()
+            return remembered.reply
+        remembered = self._remembered[key] = _RememberedReply()
+        if len(self._remembered) > MAX_REMEMBERED_REPLIES:
+            self._remembered.popitem(last=False)
+        try:
+            remembered.reply = await self._run(request, call, at, *entry)
+        except trio.Cancelled:
+            self._remembered.pop(key, None)
+            remembered.reply = _failure(call, Acceptance.SYSTEM_ERROR)
+            raise
+        finally:
+            remembered.ready.set()
+        return remembered.reply
+
+    async def _run(
+        self,
+        request: Request,
+        call: CallHeader,
+        at: int,
+        procedure: Procedure[Any, Any],
+        handler: Handler,
+        program: Program,
+    ) -> Message:
+        try:
+            arguments, _ = procedure.arguments.decode(request.message, at)
+        except XdrError:
+            return _failure(call, Acceptance.GARBAGE_ARGUMENTS)
+        if not self._starts_inline:
+            await inline.detach()
+        try:
+            try:
+                results = await handler(request, arguments)
+            except OSError as error:
+                results = program.refusal(procedure, error)
+            reply = _reply(call, SUCCEEDED)
+            procedure.results.encode(results, reply)
+        except Exception:
+            log.exception("procedure %d of program %d failed", call.procedure, call.program)
+            return _failure(call, Acceptance.SYSTEM_ERROR)
+        return reply
+
+    def _unavailable(self, call: CallHeader) -> Message:
+        versions = {version for program, version, _ in self._table if program == call.program}
+        if not versions:
+            return _failure(call, Acceptance.PROGRAM_UNAVAILABLE)
+        if call.version not in versions:
+            supported = VersionRange(min(versions), max(versions))
+            return _failure(call, Acceptance.PROGRAM_MISMATCH, supported)
+        return _failure(call, Acceptance.PROCEDURE_UNAVAILABLE)
+
+
+def _reply(call: CallHeader, body: tuple[int, Any]) -> Message:
+    reply = Message()
+    REPLY_HEADER.encode(ReplyHeader(call.xid, REPLY, body), reply)
+    return reply
+
+
+def _failure(call: CallHeader, why: Acceptance, versions: VersionRange | None = None) -> Message:
+    return _reply(call, (ACCEPTED, Accepted(NO_AUTH, (why, versions))))
+
+
+class Responder(ABC):
+    """One connection to a service. Calls start in order, as its share of memory allows."""
+
+    def __init__(self, service: Service, nursery: trio.Nursery, host: str, client: Any) -> None:
+        self._service = service
+        self._nursery = nursery
+        self._host = host
+        self._waiting: deque[Request] = deque()
+        self._admitting = False
+        self.client = client
+        self.pool = service.pool
+        self.active = self.borrowed = self.unsent = 0
+
+    @abstractmethod
+    def _begin(self, request: Request) -> None:
+        """Fetch the rest of the call if need be, then `_execute` it."""
+
+    @abstractmethod
+    def _send(self, request: Request, reply: Message) -> None:
+        """Send the reply, then `finish` the request."""
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    def admit(self) -> None:
+        if self._admitting:
+            return
+        self._admitting = True
+        while (
+            self._waiting
+            and self.active < MAX_CALLS
+            and self.borrowed < MAX_BORROWED
+            and self.unsent < MAX_UNSENT
+        ):
+            self.active += 1
+            self._begin(self._waiting.popleft())
+        self._admitting = False
+
+    def _abort(self, reason: object) -> None:
+        log.warning("closing the connection from %s: %s", self._host, reason)
+        self._waiting.clear()
+        self._close()
+
+    def _execute(self, request: Request) -> None:
+        inline.start(self._nursery, self._respond(request))
+
+    async def _respond(self, request: Request) -> None:
+        try:
+            reply = await self._service.answer(request, self._host)
+        except XdrError as error:
+            self._abort(f"it is not ONC RPC ({error})")
+            return
+        request.unsent = len(reply) + len(reply.payload)
+        self.unsent += request.unsent
+        self._send(request, reply)

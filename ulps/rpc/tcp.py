@@ -1,0 +1,144 @@
+"""RPC over TCP, both ends: record marking (RFC 5531, section 11)."""
+
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from rdma.sockets import connect_tcp, resolve
+
+from ..buffers import BufferPool
+from ..framing import FrameStream, protocol_error
+from .client import Call, Link
+from .codec import WORD, Message, XdrError
+from .messages import MAX_MESSAGE, PREAMBLE, REPLY
+from .service import MAX_CALLS, Request, Responder, Service
+from .xdr import UNIT
+
+LAST_FRAGMENT = 1 << 31
+
+
+class RecordStream:
+    def __init__(
+        self, connection: socket.socket, pool: BufferPool, deliver: Callable[[memoryview], None]
+    ) -> None:
+        self._pool = pool
+        self._deliver = deliver
+        self._fragments = bytearray()
+        self._last = False
+        self.frames = FrameStream(connection, pool, UNIT, self._measure, self._take_fragment)
+
+    def send(self, message: Message, on_sent: Callable[[], None] | None = None) -> None:
+        mark = Message()
+        WORD.encode(LAST_FRAGMENT | message.whole_size, mark)
+        self.frames.send([mark, *message.pieces()], on_sent)
+
+    def _measure(self, header: memoryview) -> int:
+        mark, _ = WORD.decode(header)
+        self._last, size = mark >= LAST_FRAGMENT, mark % LAST_FRAGMENT
+        if len(self._fragments) + size > MAX_MESSAGE:
+            raise protocol_error(f"it is not ONC RPC, or a record is over {MAX_MESSAGE} bytes")
+        return UNIT + size
+
+    def _take_fragment(self, frame: memoryview) -> None:
+        if self._last and not self._fragments:
+            self._deliver(frame[UNIT:])
+            return
+        self._fragments += frame[UNIT:]
+        self._pool.give_back(frame)
+        if self._last:
+            record, self._fragments = self._fragments, bytearray()
+            self._deliver(memoryview(record))
+
+
+class TcpLink(Link):
+    def __init__(self, connection: socket.socket) -> None:
+        self._pool = BufferPool()
+        self._records = RecordStream(connection, self._pool, self._take_reply)
+        self._sent: dict[int, Call] = {}
+
+    def submit(self, call: Call) -> None:
+        self._sent[call.xid] = call
+        self._records.send(call.message)
+
+    async def run(self) -> None:
+        await self._records.frames.run()
+
+    def close(self) -> None:
+        self._records.frames.pump.stop()
+
+    def _take_reply(self, record: memoryview) -> None:
+        try:
+            (xid, direction), _ = PREAMBLE.decode(record)
+        except XdrError:
+            raise protocol_error("the server does not speak ONC RPC") from None
+        if direction == REPLY and (call := self._sent.pop(xid, None)) is not None:
+            call.complete(record)
+        self._pool.give_back(record)
+
+
+async def connect_over_tcp(host: str, port: int) -> Link:
+    *first, last = await resolve(host, port)
+    for address in first:
+        try:
+            return TcpLink(await connect_tcp(address, reserved_port=True))
+        except OSError:
+            continue
+    return TcpLink(await connect_tcp(last, reserved_port=True))
+
+
+class _TcpResponder(Responder):
+    def __init__(
+        self,
+        service: Service,
+        nursery: trio.Nursery,
+        host: str,
+        client: Any,
+        connection: socket.socket,
+    ) -> None:
+        super().__init__(service, nursery, host, client)
+        self._records = RecordStream(connection, self.pool, self._take_call)
+        self._pump = self._records.frames.pump
+        self._open = True
+
+    async def run(self) -> None:
+        try:
+            await self._records.frames.run()
+        except ConnectionError:
+            pass
+        except OSError as error:
+            self._abort(error.strerror)
+        self._waiting.clear()
+
+    def _take_call(self, record: memoryview) -> None:
+        if self._open:
+            self._waiting.append(Request(self, record))
+            self.admit()
+
+    def admit(self) -> None:
+        super().admit()
+        # TCP has no credits, so calls that cannot start stay in the socket.
+        if self._waiting or self.active >= MAX_CALLS:
+            self._pump.pause()
+        else:
+            self._pump.resume()
+
+    def _begin(self, request: Request) -> None:
+        request.adopt(request.message)
+        self._execute(request)
+
+    def _send(self, request: Request, reply: Message) -> None:
+        self._records.send(reply, request.finish)
+
+    def _close(self) -> None:
+        self._open = False
+        self._pump.stop()
+
+
+async def serve_over_tcp(
+    service: Service, connection: socket.socket, host: str, client: Any
+) -> None:
+    """Serve a connection until it ends and the calls that it began have run."""
+    async with trio.open_nursery() as nursery:
+        await _TcpResponder(service, nursery, host, client, connection).run()
