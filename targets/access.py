@@ -1,0 +1,65 @@
+"""Which clients a server admits."""
+
+import errno
+import logging
+import time
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+
+from rdma import Address
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = ("127.0.0.0/8", "::1")
+_QUIET_SECONDS = 10.0
+MAX_LOGGED_CLIENTS = 64
+"""Denied addresses logged in each quiet period, so that nobody can flood the log."""
+
+
+class AccessRules:
+    """The networks of `--allow`, or loopback if there are none."""
+
+    def __init__(self, allow: Iterable[str]) -> None:
+        self._chosen = [_parse_network(text) for text in allow]
+        self._networks = self._chosen or [ip_network(text) for text in _LOOPBACK]
+        self._logged: set[IPv4Address | IPv6Address] = set()
+        self._logged_since = 0.0
+
+    def __str__(self) -> str:
+        rules = " ".join(f"--allow {network}" for network in self._chosen)
+        return rules or "loopback only, as no --allow was given"
+
+    def check_listening(self, address: Address) -> None:
+        if not self._chosen and not ip_address(address.host).is_loopback:
+            raise OSError(
+                errno.EINVAL,
+                f"other machines can reach {address}; say which may connect with --allow CIDR",
+            )
+
+    def covers(self, client: IPv4Address | IPv6Address) -> bool:
+        return any(client in network for network in self._networks)
+
+    def admit(self, client: IPv4Address | IPv6Address) -> bool:
+        """Like `covers`, but a denial is logged."""
+        if self.covers(client):
+            return True
+        if (now := time.monotonic()) > self._logged_since + _QUIET_SECONDS:
+            self._logged, self._logged_since = set(), now
+        if client not in self._logged and len(self._logged) < MAX_LOGGED_CLIENTS:
+            self._logged.add(client)
+            logger.warning("denied %s: the rule is %s", client, self)
+        return False
+
+
+def _parse_network(text: str) -> IPv4Network | IPv6Network:
+    try:
+        widened = ip_network(text, strict=False)
+    except ValueError:
+        problem = "write an address or a network, such as 192.0.2.0/24"
+    else:
+        # 192.0.2.7/24 may mean the host or its network, and a guess could admit too many.
+        host = ip_address(text.partition("/")[0])
+        if host == widened.network_address:
+            return widened
+        problem = f"write {widened} for the network, or {host} for the one host"
+    raise OSError(errno.EINVAL, f"cannot allow {text!r}: {problem}")

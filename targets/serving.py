@@ -1,0 +1,83 @@
+"""Puts a server together from its storage, its protocol and its listeners."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
+from urllib.parse import quote
+
+import trio
+
+from ulps.nfs.export import Export, Grant
+from ulps.nfs.server import NfsServer
+
+from .access import AccessRules
+from .addresses import reachable_at, resolve_listening
+from .files.tree import open_directory
+from .listening import DEFAULT_DEVICE, DEFAULT_TRANSPORTS, TCP, Endpoint, open_listeners
+
+_DEFAULT_HOST = "127.0.0.1"
+_NFS_TCP_PORT = 2049
+_NFS_RDMA_PORT = 20049
+
+
+@dataclass(frozen=True)
+class Server:
+    """A server that is listening. Cancel its task to stop it."""
+
+    urls: list[str]
+    """Each URL that reaches it, those over RDMA first."""
+
+
+async def serve_directory(
+    path: str | os.PathLike[str],
+    *,
+    listen: str | Iterable[str] = (),
+    device: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
+    read_only: bool = False,
+    no_root_squash: bool = False,
+    state_dir: str | os.PathLike[str] | None = None,
+    task_status: trio.TaskStatus[Server] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Export `path` as `/` over NFS until cancelled, then flush what clients have written.
+
+    The keywords are the options of `ulps serve`. `await nursery.start(...)` returns a `Server`.
+    """
+    rules = AccessRules(_as_list(allow))
+    hosts = _as_list(listen) or [_DEFAULT_HOST]
+    addresses = await resolve_listening(hosts, (_NFS_TCP_PORT, _NFS_RDMA_PORT))
+    for alternatives in addresses:
+        for address in alternatives:
+            rules.check_listening(address)
+    terms = Grant(read_only=read_only, root_squash=not no_root_squash)
+
+    def grant(client: IPv4Address | IPv6Address) -> Grant | None:
+        return terms if rules.admit(client) else None
+
+    transports = _as_list(device) or DEFAULT_TRANSPORTS
+    async with open_directory(path, state_dir) as tree:
+        nfs = NfsServer([Export(b"/", tree, grant)])
+        async with open_listeners(
+            addresses, transports, nfs.serve_stream, nfs.serve_rdma
+        ) as endpoints:
+            task_status.started(Server(_nfs_urls(endpoints, rules)))
+            await trio.sleep_forever()
+
+
+def _as_list(value: str | Iterable[str]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _nfs_urls(endpoints: list[Endpoint], rules: AccessRules) -> list[str]:
+    def rank(endpoint: Endpoint) -> tuple[bool, bool]:
+        over_tcp = endpoint.transport == TCP
+        return over_tcp, endpoint.address.port == (_NFS_RDMA_PORT if over_tcp else _NFS_TCP_PORT)
+
+    urls = []
+    for transport, listening in sorted(endpoints, key=rank):
+        scheme = "nfs" if transport == TCP else "nfs+rdma"
+        query = "" if transport in (TCP, DEFAULT_DEVICE) else f"?device={quote(transport, ':')}"
+        for address in reachable_at(listening, rules):
+            urls.append(f"{scheme}://{quote(str(address), '[]:')}/{query}")
+    return list(dict.fromkeys(urls))
