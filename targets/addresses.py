@@ -59,7 +59,7 @@ def reachable_at(listening: Address, rules: AccessRules) -> list[Address]:
         and (rules.covers(host) or not host.is_loopback)
     ]
     hosts.sort(key=lambda host: not rules.covers(host))
-    loopback = "127.0.0.1" if wildcard.version == 4 else "::1"
+    loopback = ip_address("127.0.0.1" if wildcard.version == 4 else "::1")
     return [Address(str(host), listening.port) for host in hosts or [loopback]]
 
 

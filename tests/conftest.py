@@ -67,7 +67,7 @@ async def served(nursery, export, transport, tmp_path):
         importlib.import_module("ulps.targets").serve_directory,
         listen=["127.0.0.1:0"],
         state_dir=tmp_path / "state",
-        root_squash=False,
+        no_root_squash=True,
     )
     running = await nursery.start(serve, export)
     return Served(export, transport, address_of(running.urls[0]))
