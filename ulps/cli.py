@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from .terminal import printable
+from .terminal import KILLED_BY, printable
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,6 @@ _COMMANDS = {
     "ping": ("rdma.commands:ping", "Test an RDMA connection, as either end of rping."),
 }
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
-_KILLED_BY = 128  # plus the signal's number, as shells report it
 
 
 class _LazyGroup(click.Group):
@@ -89,14 +88,14 @@ def _report(failure: BaseException) -> int | str | None:
     """Tell the user of `failure` if they need telling, and return the exit status."""
     errors = list(_leaves(failure))
     if any(isinstance(error, KeyboardInterrupt | click.Abort) for error in errors):
-        return _KILLED_BY + signal.SIGINT
+        return KILLED_BY + signal.SIGINT
     error = errors[0]
     if isinstance(error, SystemExit):
         return error.code
     if isinstance(error, click.exceptions.Exit):
         return error.exit_code
     if isinstance(error, OSError) and error.errno == errno.EPIPE and _reader_has_left():
-        return _KILLED_BY + signal.SIGPIPE
+        return KILLED_BY + signal.SIGPIPE
     logger.debug("the command failed", exc_info=failure)
     click.echo(f"ulps: {printable(_describe(error))}", err=True)
     return error.exit_code if isinstance(error, click.ClickException) else 1

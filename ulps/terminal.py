@@ -1,6 +1,9 @@
-"""Makes other people's text safe to show."""
+"""Manners towards terminals and shells."""
 
 import os
+
+KILLED_BY = 128
+"""Plus a signal's number: the exit status of a command that the signal stopped."""
 
 _ESCAPED_BYTES = range(0xDC80, 0xDD00)  # how `os.fsdecode` keeps bytes that are not text
 

@@ -6,7 +6,9 @@ the server, and so leads nowhere unless it is inside the export. `..` stops at t
 
 import errno
 import os
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
 
 from ..rpc.credentials import Credentials
 from .client import Client, Source
@@ -15,6 +17,8 @@ from .model import FileType, Handle, Node
 
 MAX_SYMLINKS = 40  # in one path, as on Linux
 MAX_PATH = 4096
+
+AnyPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class Place(NamedTuple):
@@ -27,6 +31,18 @@ class Place(NamedTuple):
 
 def os_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
+
+
+@contextmanager
+def naming(path: AnyPath, other: AnyPath | None = None) -> Iterator[None]:
+    """Give an `OSError` the caller's file names, as `os` does."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = os.fspath(path)
+        if other is not None:
+            error.filename2 = os.fspath(other)
+        raise
 
 
 def path_below_export(client: Client, path: bytes) -> bytes:

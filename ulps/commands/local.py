@@ -1,0 +1,107 @@
+"""Places on this machine.
+
+A pipe or a terminal may keep a call waiting for ever. Such calls run in threads that Ctrl-C
+abandons; the rest run on the spot, as a command has nobody else to serve.
+"""
+
+import errno
+import os
+import select
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import trio
+
+from ..nfs.model import MAX_TRANSFER
+from ..nfs.paths import naming, os_error
+from ..pipeline import Consumer
+from .places import Place
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # whoever shares our standard output made it non-blocking
+            select.select([], [descriptor], [])
+
+
+async def write_stream(descriptor: int, label: str, data: bytes) -> None:
+    with naming(label):
+        await trio.to_thread.run_sync(_write_all, descriptor, data, abandon_on_cancel=True)
+
+
+@dataclass(frozen=True)
+class LocalPlace(Place):
+    async def stat(self, *, follow: bool) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow)
+
+    async def entries(self) -> dict[str, os.stat_result]:
+        with os.scandir(self.path) as entries:
+            return {entry.name: entry.stat(follow_symlinks=False) for entry in entries}
+
+    async def readlink(self) -> str:
+        return os.readlink(self.path)
+
+    async def send(self, size: int, consume: Consumer) -> None:
+        async with self._opened(os.O_RDONLY) as descriptor:
+            while data := await self._read(descriptor):
+                await consume(data)
+
+    @asynccontextmanager
+    async def create(self, permissions: int) -> AsyncIterator[Consumer]:
+        async def write(data: bytes) -> None:
+            with naming(self.path):
+                _write_all(file.fileno(), data)
+
+        opener = partial(os.open, mode=permissions)
+        with open(self.path, "xb", buffering=0, opener=opener) as file:  # noqa: ASYNC230
+            yield write
+            with naming(self.path):
+                await trio.to_thread.run_sync(os.fsync, file.fileno())
+
+    @asynccontextmanager
+    async def open_special(self) -> AsyncIterator[Consumer]:
+        async with self._opened(os.O_WRONLY) as descriptor:
+            yield partial(write_stream, descriptor, self.path)
+
+    async def check_writable(self) -> None:
+        if not os.access(self.path, os.W_OK, effective_ids=True):
+            with naming(self.path):
+                raise os_error(errno.EACCES)
+
+    async def mkdir(self, permissions: int) -> None:
+        os.mkdir(self.path, permissions)
+
+    async def symlink_to(self, target: str) -> None:
+        with naming(self.path):
+            os.symlink(target, self.path)
+
+    async def chmod(self, permissions: int) -> None:
+        os.chmod(self.path, permissions)
+
+    async def rename(self, to: Self) -> None:
+        os.rename(self.path, to.path)
+
+    async def unlink(self) -> None:
+        os.unlink(self.path)
+
+    @asynccontextmanager
+    async def _opened(self, flags: int) -> AsyncIterator[int]:
+        descriptor = await trio.to_thread.run_sync(
+            os.open, self.path, flags, abandon_on_cancel=True
+        )
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    async def _read(self, descriptor: int) -> bytes:
+        with naming(self.path):
+            return await trio.to_thread.run_sync(
+                os.read, descriptor, MAX_TRANSFER, abandon_on_cancel=True
+            )

@@ -1,0 +1,77 @@
+"""What an argument names: a path on this machine or on a server, behind one interface."""
+
+import os
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ..pipeline import Consumer
+
+
+@dataclass(frozen=True)
+class Place(ABC):
+    """A path that may or may not exist."""
+
+    path: str
+
+    @property
+    def label(self) -> str:
+        """How errors refer to it."""
+        return self.path
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path.rstrip("/"))
+
+    def child(self, name: str) -> Self:
+        return replace(self, path=os.path.join(self.path, name))
+
+    def sibling(self, name: str) -> Self:
+        return replace(self, path=os.path.join(os.path.dirname(self.path), name))
+
+    async def stat_or_none(self, *, follow: bool) -> os.stat_result | None:
+        try:
+            return await self.stat(follow=follow)
+        except FileNotFoundError:
+            return None
+
+    @abstractmethod
+    async def stat(self, *, follow: bool) -> os.stat_result: ...
+
+    @abstractmethod
+    async def entries(self) -> dict[str, os.stat_result]:
+        """A directory's contents, with no link followed. No name holds a `/` or is `..`."""
+
+    @abstractmethod
+    async def readlink(self) -> str: ...
+
+    @abstractmethod
+    async def send(self, size: int, consume: Consumer) -> None:
+        """Pass on the contents, whose last known length is `size`."""
+
+    @abstractmethod
+    def create(self, permissions: int) -> AbstractAsyncContextManager[Consumer]:
+        """Fill a new file, which is stable after the block."""
+
+    @abstractmethod
+    def open_special(self) -> AbstractAsyncContextManager[Consumer]:
+        """Write to a device or a pipe."""
+
+    @abstractmethod
+    async def check_writable(self) -> None: ...
+
+    @abstractmethod
+    async def mkdir(self, permissions: int) -> None: ...
+
+    @abstractmethod
+    async def symlink_to(self, target: str) -> None: ...
+
+    @abstractmethod
+    async def chmod(self, permissions: int) -> None: ...
+
+    @abstractmethod
+    async def rename(self, to: Self) -> None: ...
+
+    @abstractmethod
+    async def unlink(self) -> None: ...

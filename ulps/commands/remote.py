@@ -1,0 +1,107 @@
+"""Places on an NFS server."""
+
+import errno
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import NoReturn, Self
+
+from ..nfs.client import Client
+from ..nfs.connect import open_client
+from ..nfs.filesystem import Filesystem
+from ..nfs.paths import naming, path_below_export
+from ..nfs.session import open_session
+from ..nfs.url import parse_source
+from ..pipeline import Consumer, read_to_end, write_behind
+from .places import Place
+
+
+@asynccontextmanager
+async def open_remote_place(url: str) -> AsyncIterator["RemotePlace"]:
+    source = parse_source(url)
+    async with open_client(source) as client, open_session(client) as session:
+        filesystem = Filesystem(session, client.root)
+        yield RemotePlace(os.fsdecode(source.path), source.host, client, filesystem)
+
+
+@dataclass(frozen=True)
+class RemotePlace(Place):
+    """`path` is the server's own, and `filesystem` starts at the export."""
+
+    host: str
+    client: Client
+    filesystem: Filesystem
+
+    @property
+    def label(self) -> str:
+        return f"[{self.host}]:{self.path}" if ":" in self.host else f"{self.host}:{self.path}"
+
+    async def stat(self, *, follow: bool) -> os.stat_result:
+        with self._inside() as path:
+            return await self.filesystem.stat(path, follow_symlinks=follow)
+
+    async def entries(self) -> dict[str, os.stat_result]:
+        with self._inside() as path:
+            return {entry.name: entry.stat() for entry in await self.filesystem.scandir(path)}
+
+    async def readlink(self) -> str:
+        with self._inside() as path:
+            return await self.filesystem.readlink(path)
+
+    async def send(self, size: int, consume: Consumer) -> None:
+        async def pread(count: int, offset: int) -> bytes:
+            with naming(self.label):
+                return await file.pread(count, offset)
+
+        with self._inside() as path:
+            file = await self.filesystem.open(path)
+        async with file:
+            await read_to_end(pread, consume, size=size, step=self.client.limits.max_read)
+
+    @asynccontextmanager
+    async def create(self, permissions: int) -> AsyncIterator[Consumer]:
+        async def pwrite(data: bytes, offset: int) -> None:
+            with naming(self.label):
+                await file.pwrite(data, offset)
+
+        with self._inside() as path:
+            file = await self.filesystem.open(path, "xb", permissions=permissions)
+        # After a failure the file stays open, as a commit would only wait and fail again.
+        async with write_behind(pwrite) as consume:
+            yield consume
+        with naming(self.label):
+            await file.aclose()
+
+    def open_special(self) -> NoReturn:
+        raise OSError(errno.EINVAL, "not a regular file; choose another name", self.label)
+
+    async def check_writable(self) -> None:
+        with self._inside() as path:
+            await (await self.filesystem.open(path, "ab")).aclose()
+
+    async def mkdir(self, permissions: int) -> None:
+        with self._inside() as path:
+            await self.filesystem.mkdir(path, permissions)
+
+    async def symlink_to(self, target: str) -> None:
+        with self._inside() as path:
+            await self.filesystem.symlink(target, path)
+
+    async def chmod(self, permissions: int) -> None:
+        with self._inside() as path:
+            await self.filesystem.chmod(path, permissions)
+
+    async def rename(self, to: Self) -> None:
+        with to._inside() as destination, self._inside() as path:
+            await self.filesystem.rename(path, destination)
+
+    async def unlink(self) -> None:
+        with self._inside() as path:
+            await self.filesystem.unlink(path)
+
+    @contextmanager
+    def _inside(self) -> Iterator[str]:
+        """Yield the path from the export, and label any error."""
+        with naming(self.label):
+            yield os.fsdecode(path_below_export(self.client, os.fsencode(self.path)))

@@ -1,0 +1,115 @@
+"""What a `Filesystem` and its open files share."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import trio
+
+from rdma.nurseries import open_background_nursery
+
+from ..rpc.credentials import Credentials
+from .client import Client
+from .model import Handle, NewAttributes
+from .paths import AnyPath, naming
+from .writeback import FileWriter, Writeback
+
+
+@dataclass(eq=False)
+class WrittenFile:
+    """A file that is open for writing, however many times, so that its writes have one order."""
+
+    handle: Handle
+    name: AnyPath
+    writer: FileWriter
+    opens: int = 0
+    appending: trio.Lock = field(default_factory=trio.Lock)
+
+
+class Session:
+    def __init__(self, client: Client, nursery: trio.Nursery) -> None:
+        self.client = client
+        self.who = Credentials.of_this_process()
+        self.closed = False
+        self._writeback = Writeback(client, nursery)
+        self._written: dict[Handle, WrittenFile] = {}
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._written)
+
+    def begin_writing(self, handle: Handle, name: AnyPath) -> WrittenFile:
+        if handle not in self._written:
+            self._written[handle] = WrittenFile(handle, name, self._writeback.open(handle))
+        self._written[handle].opens += 1
+        return self._written[handle]
+
+    async def end_writing(self, file: WrittenFile, *, commit: bool) -> None:
+        """If this is cancelled, or does not commit, the session's end commits instead."""
+        answered = False
+        try:
+            if commit:
+                await file.writer.commit()
+        except OSError:
+            answered = True
+            raise
+        finally:
+            file.opens -= 1
+            if not file.opens and (answered or file.writer.clean):
+                file.writer.discard()
+                del self._written[file.handle]
+
+    async def write_stably(self, handle: Handle, name: AnyPath, data: memoryview) -> None:
+        """Write from offset 0. A small file takes one round trip, as nothing drains first."""
+        file = self.begin_writing(handle, name)
+        try:
+            await file.writer.write(self.who, 0, data)
+        except BaseException as error:
+            await self.end_writing(file, commit=isinstance(error, Exception))
+            raise
+        await self.end_writing(file, commit=True)
+
+    async def settle(self, handle: Handle) -> None:
+        """Commit a file's writes, so that no resend can undo what happens to it next."""
+        if handle in self._written:
+            await self._written[handle].writer.commit()
+
+    async def set_attributes(self, handle: Handle, new: NewAttributes) -> None:
+        await self.settle(handle)
+        await self.client.setattr(self.who, handle, new)
+
+    async def commit_all(self) -> None:
+        """Try every file, and raise the first failure."""
+        failures: list[OSError] = []
+
+        async def commit(file: WrittenFile) -> None:
+            try:
+                with naming(file.name):
+                    await file.writer.commit()
+            except OSError as error:
+                failures.append(error)
+
+        async with trio.open_nursery() as nursery:
+            for file in self._written.values():
+                nursery.start_soon(commit, file)
+        if failures:
+            raise failures[0]
+
+
+@asynccontextmanager
+async def open_session(client: Client) -> AsyncIterator[Session]:
+    """Leaving the block commits the files left open, unless it is cancelled or interrupted."""
+    async with open_background_nursery() as nursery:
+        session = Session(client, nursery)
+        try:
+            yield session
+        except Exception as error:
+            try:
+                await session.commit_all()
+            except OSError as later:
+                error.add_note(f"Committing the files left open failed too: {later}")
+            raise
+        else:
+            await session.commit_all()
+        finally:
+            session.closed = True
