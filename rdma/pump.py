@@ -80,3 +80,5 @@ class Pump:
             if not self._transmit():
                 self._output_due = True
                 await wait_writable(self._connection)
+            elif self._output_due:  # `transmit` called `wake`, and could do so for ever
+                await trio.lowlevel.checkpoint()

@@ -1,0 +1,91 @@
+"""The formats of DDP and RDMAP, and what passes between RDMAP and the per-packet loop."""
+
+from typing import Annotated, NamedTuple, TypeAlias
+
+from construct import BitsInteger, Flag, Int8ub, Int16ub, Int32ub, Int64ub, Nibble, Padding
+
+from ..layout import Layout
+from ..software.buffers import Pinned
+
+VERSION = 1
+
+# RFC 5040, section 4.3
+WRITE, READ_REQUEST, READ_RESPONSE = 0, 1, 2
+SEND, SEND_INVALIDATE, SEND_SOLICITED, SEND_SOLICITED_INVALIDATE = 3, 4, 5, 6
+TERMINATE = 7
+SEND_QUEUE, READ_QUEUE, TERMINATE_QUEUE = 0, 1, 2
+
+
+class Control(NamedTuple):  # RFC 5040, section 4.1
+    tagged: Annotated[bool, Flag] = False
+    last: Annotated[bool, Flag] = False
+    ddp_version: Annotated[int, Padding(4), BitsInteger(2)] = 0
+    rdmap_version: Annotated[int, BitsInteger(2)] = 0
+    opcode: Annotated[int, Padding(2), Nibble] = 0
+
+
+class TaggedHeader(NamedTuple):  # RFC 5041, section 4.2, after MPA's length field
+    ulpdu_length: Annotated[int, Int16ub]
+    control: Annotated[int, Int16ub]
+    key: Annotated[int, Int32ub]
+    offset: Annotated[int, Int64ub]
+
+
+class UntaggedHeader(NamedTuple):  # RFC 5041, section 4.3, after MPA's length field
+    ulpdu_length: Annotated[int, Int16ub]
+    control: Annotated[int, Int16ub]
+    key: Annotated[int, Int32ub]
+    queue: Annotated[int, Int32ub]
+    sequence: Annotated[int, Int32ub]
+    offset: Annotated[int, Int32ub]
+
+
+class ReadRequest(NamedTuple):  # RFC 5040, section 4.4
+    sink_key: Annotated[int, Int32ub]
+    sink_address: Annotated[int, Int64ub]
+    length: Annotated[int, Int32ub]
+    source_key: Annotated[int, Int32ub]
+    source_address: Annotated[int, Int64ub]
+
+
+class TerminateHeader(NamedTuple):  # RFC 5040, section 4.8
+    layer: Annotated[int, Nibble]
+    error_type: Annotated[int, Nibble]
+    code: Annotated[int, Int8ub]
+    has_length: Annotated[bool, Flag]
+    has_ddp_header: Annotated[bool, Flag]
+    has_rdmap_header: Annotated[bool, Flag, Padding(13)]
+
+
+CONTROL = Layout(Control)
+TAGGED_HEADER = Layout(TaggedHeader)
+UNTAGGED_HEADER = Layout(UntaggedHeader)
+READ_REQUEST_HEADER = Layout(ReadRequest)
+TERMINATE_HEADER = Layout(TerminateHeader)
+
+
+def _word(control: Control) -> int:
+    return int.from_bytes(CONTROL.build(control))
+
+
+TAGGED = _word(Control(tagged=True))
+LAST = _word(Control(last=True))
+OPCODE_MASK = _word(Control(opcode=0xF))
+KIND_MASK = _word(Control(tagged=True, ddp_version=3, rdmap_version=3, opcode=0xF))
+CONTROL_WORDS = [
+    _word(Control(opcode in (WRITE, READ_RESPONSE), False, VERSION, VERSION, opcode))
+    for opcode in range(TERMINATE + 1)
+]
+"""The control word of each opcode, without the Last flag."""
+
+# These two are plain tuples, which are several times quicker to make than named ones.
+Message: TypeAlias = tuple[int, int, int, int, int, Pinned, int, int]
+"""To be sent: control, key, queue, sequence, offset, buffers, start within them, length."""
+Run: TypeAlias = tuple[int, int, int, int, int, int, int]
+"""Adjoining segments of one message: control, key, queue, sequence, offset, length, position.
+
+The control word is that of the last segment. The position says where the receiver keeps them.
+"""
+
+# Why a receiver stopped. _fpdu.c has the same list.
+MORE, DRAINED, ENDED, TRUNCATED, BAD_CRC, BAD_LENGTH, BAD_MARKER = range(7)

@@ -1,0 +1,1 @@
+"""What all software devices share: regions, protection domains, work queues and events."""

@@ -1,0 +1,38 @@
+"""Checks the buffers of a work request when it is posted, so that moving bytes cannot fail."""
+
+from typing import TypeAlias
+
+from ..verbs import Buffer, Buffers
+
+Pinned: TypeAlias = bytes | memoryview | tuple[bytes | memoryview, ...]
+"""Contiguous bytes that cannot be resized or freed while the device refers to them."""
+
+MAX_MESSAGE_SIZE = 1 << 31
+
+
+def pin_one(buffer: Buffer, writable: bool) -> memoryview:
+    view = memoryview(buffer).cast("B")
+    if writable and view.readonly:
+        raise TypeError("the buffer is read-only, but data is to arrive in it")
+    return view
+
+
+def pin(buffers: Buffers, writable: bool) -> tuple[Pinned, int]:
+    """Return the pinned buffers and their total length."""
+    pinned: Pinned
+    if type(buffers) is bytes and not writable:
+        pinned, length = buffers, len(buffers)
+    elif isinstance(buffers, (list, tuple)):
+        pieces, length = [], 0
+        for piece in buffers:
+            if writable or type(piece) is not bytes:
+                piece = pin_one(piece, writable)
+            pieces.append(piece)
+            length += len(piece)
+        pinned = tuple(pieces)
+    else:
+        pinned = pin_one(buffers, writable)  # type: ignore[arg-type]
+        length = len(pinned)
+    if length > MAX_MESSAGE_SIZE:
+        raise ValueError(f"a message holds at most {MAX_MESSAGE_SIZE:,} bytes, not {length:,}")
+    return pinned, length

@@ -1,0 +1,215 @@
+"""Work queues: posting, completion in order, and the flush when a queue pair closes."""
+
+import errno
+from abc import abstractmethod
+from collections import deque
+from typing import TypeAlias
+
+import trio
+
+from ..errors import RdmaError
+from ..verbs import (
+    Buffers,
+    CompletionQueue,
+    Event,
+    EventType,
+    Opcode,
+    QueuePair,
+    QueuePairState,
+    Status,
+    WorkCompletion,
+)
+from .buffers import Pinned, pin
+from .device import SoftwareDomain
+
+MAX_SEND_QUEUE = 32768
+
+# Looking up an enum's member is slow enough to show on the per-request path.
+SEND, WRITE, READ, RECEIVE = Opcode.SEND, Opcode.WRITE, Opcode.READ, Opcode.RECEIVE
+CONNECTED, CLOSED = QueuePairState.CONNECTED, QueuePairState.CLOSED
+SUCCESS = Status.SUCCESS
+
+SendRequest: TypeAlias = tuple[Opcode, object, bool, int]
+"""The opcode, the context, whether it is signaled, and the length."""
+ReceiveRequest: TypeAlias = tuple[Pinned, int, object]
+"""The buffers, their length, and the context."""
+
+
+class SoftwareQueuePair(QueuePair):
+    """A transport fills in the `_start_*` methods, and reports progress to the `_complete_*`."""
+
+    protection_domain: SoftwareDomain
+
+    def __init__(
+        self,
+        domain: SoftwareDomain,
+        send_queue: CompletionQueue,
+        receive_queue: CompletionQueue,
+        receive_depth: int,
+        read_depth: int,
+    ) -> None:
+        self.protection_domain = domain
+        self.state = QueuePairState.IDLE
+        self.error = None
+        self.local_address = self.peer_address = None
+        self.read_depth = read_depth
+        self._device = domain.device
+        self._regions = domain.regions
+        self._deliver_send = send_queue._deliver
+        self._deliver_receive = receive_queue._deliver
+        self._receive_depth = receive_depth
+        self._sends: deque[SendRequest] = deque()
+        self._receives: deque[ReceiveRequest] = deque()
+        self._sent = 0  # how many of the oldest `_sends` the transport has sent
+        self._culprit: tuple[object, Status] = (None, Status.FLUSHED)
+        self._flushed = trio.Event()
+
+    @abstractmethod
+    def _start_send(
+        self, source: Pinned, length: int, solicited: bool, invalidate: int | None
+    ) -> None: ...
+
+    @abstractmethod
+    def _start_write(self, source: Pinned, length: int, key: int, address: int) -> None: ...
+
+    @abstractmethod
+    def _start_read(self, sink: Pinned, length: int, key: int, address: int) -> None: ...
+
+    @abstractmethod
+    def _stop(self) -> None:
+        """Let go of every buffer, and begin to take the connection down."""
+
+    def post_receive(self, buffers: Buffers, *, context: object = None) -> None:
+        sink, length = pin(buffers, True)
+        if self.state is CLOSED:
+            self._device.defer(self._flush)
+        elif len(self._receives) >= self._receive_depth:
+            raise ValueError(f"{self._receive_depth} receives are posted; raise receive_depth")
+        self._receives.append((sink, length, context))
+
+    def post_send(
+        self,
+        buffers: Buffers,
+        *,
+        context: object = None,
+        signaled: bool = True,
+        solicited: bool = False,
+        invalidate: int | None = None,
+    ) -> None:
+        source, length = pin(buffers, False)
+        if invalidate is not None and invalidate >> 32:
+            raise ValueError("a key has 32 bits")
+        if self._enqueue((SEND, context, signaled, length)):
+            self._start_send(source, length, solicited, invalidate)
+
+    def post_write(
+        self,
+        buffers: Buffers,
+        key: int,
+        address: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        source, length = pin(buffers, False)
+        _check_target(key, address)
+        if self._enqueue((WRITE, context, signaled, length)):
+            self._start_write(source, length, key, address)
+
+    def post_read(
+        self,
+        buffers: Buffers,
+        key: int,
+        address: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        sink, length = pin(buffers, True)
+        _check_target(key, address)
+        if self._enqueue((READ, context, signaled, length)):
+            self._start_read(sink, length, key, address)
+
+    def _enqueue(self, request: SendRequest) -> bool:
+        """Add to the send queue, and return whether the transport is to carry the request out."""
+        if self.state is CONNECTED:
+            self._sends.append(request)
+            if len(self._sends) <= MAX_SEND_QUEUE:
+                return True
+            backlog = f"more than {MAX_SEND_QUEUE:,} requests wait for {self.peer_address}"
+            self.fail(RdmaError(errno.ENOBUFS, f"{backlog}; await completions before posting more"))
+        elif self.state is CLOSED:
+            self._device.defer(self._flush)
+            self._sends.append(request)
+        else:
+            raise ValueError("only receives can be posted before the queue pair is connected")
+        return False
+
+    def _complete_sent(self, count: int) -> None:
+        """Note that `count` more requests have left, and complete all that no Read holds up."""
+        self._sent += count
+        sends = self._sends
+        while self._sent and sends[0][0] is not READ and self.state is CONNECTED:
+            self._sent -= 1
+            opcode, context, signaled, length = sends.popleft()
+            if signaled:
+                self._deliver_send(WorkCompletion(self, context, opcode, SUCCESS, length))
+
+    def _complete_read(self) -> None:
+        """Complete the Read at the head of the send queue."""
+        self._sent -= 1
+        _, context, signaled, length = self._sends.popleft()
+        if signaled:
+            self._deliver_send(WorkCompletion(self, context, READ, SUCCESS, length))
+        self._complete_sent(0)
+
+    def _complete_receive(self, length: int, invalidated_key: int | None, solicited: bool) -> None:
+        context = self._receives.popleft()[2]
+        self._deliver_receive(
+            WorkCompletion(self, context, RECEIVE, SUCCESS, length, invalidated_key, solicited)
+        )
+
+    def _blame(self, request: SendRequest | ReceiveRequest, status: Status) -> None:
+        """Have the coming flush give `request` a status of its own."""
+        self._culprit = (request, status)
+
+    def fail(self, error: OSError, event: EventType = EventType.QUEUE_PAIR_FAILED) -> None:
+        self._close(error, event)
+
+    def close(self) -> None:
+        self._close(None, EventType.DISCONNECTED)
+
+    async def wait_closed(self) -> None:
+        await self._flushed.wait()
+
+    def _close(self, error: OSError | None, event: EventType) -> None:
+        if self.state is CLOSED:
+            return
+        if self.state is CONNECTED:
+            self._device.report(Event(event, self, error))
+        self.state, self.error = CLOSED, error
+        self.protection_domain.queue_pairs.discard(self)
+        self._stop()
+        self._device.defer(self._flush)
+
+    def _flush(self) -> None:
+        # What handlers post meanwhile waits for the next flush, so that this one ends.
+        sends = [(self._status_of(request), *request[:2]) for request in self._sends]
+        receives = [(self._status_of(request), request[2]) for request in self._receives]
+        self._sends.clear()
+        self._receives.clear()
+        self._culprit = (None, Status.FLUSHED)
+        for status, opcode, context in sends:
+            self._deliver_send(WorkCompletion(self, context, opcode, status))
+        for status, context in receives:
+            self._deliver_receive(WorkCompletion(self, context, RECEIVE, status))
+        self._flushed.set()
+
+    def _status_of(self, request: object) -> Status:
+        culprit, status = self._culprit
+        return status if request is culprit else Status.FLUSHED
+
+
+def _check_target(key: int, address: int) -> None:
+    if key >> 32 or address >> 64:
+        raise ValueError("a key has 32 bits and an address 64, and neither is negative")
