@@ -1,0 +1,1 @@
+"""Shows an NFS export as a tree of files."""

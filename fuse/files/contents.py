@@ -1,0 +1,130 @@
+"""Open files, and the writes to them that the server has not yet made stable."""
+
+import os
+from collections.abc import Awaitable
+
+from ulps.nfs.writeback import Writeback
+from ulps.rpc.credentials import Credentials
+
+from .callers import opens_for_writing
+from .inodes import Inode
+from .readahead import ReadAhead, Stream
+
+MAX_UNSAVED_BLOCKS = 1 << 16
+_BLOCK = 1 << 16
+
+
+def _blocks(offset: int, count: int) -> range:
+    return range(offset // _BLOCK, (offset + count - 1) // _BLOCK + 1)
+
+
+class Contents:
+    """What all opens of one file share.
+
+    A server that restarts forgets unstable writes until we send them again. So until they are
+    stable we believe it neither on the bytes that they cover nor on the size.
+    """
+
+    def __init__(self, inode: Inode, writeback: Writeback) -> None:
+        self.inode = inode
+        self.opens: set[OpenFile] = set()
+        self.users = 0
+        """The opens, and those that are still closing."""
+        self._writer = writeback.open(inode.handle, on_change=inode.apply_write)
+        self._unsaved: set[int] = set()
+        self._end = 0
+        self._queueing = 0
+
+    @property
+    def clean(self) -> bool:
+        return self._writer.clean and not self._queueing
+
+    @property
+    def idle(self) -> bool:
+        return self._writer.idle
+
+    @property
+    def least_size(self) -> int:
+        return 0 if self.clean else self._end
+
+    def is_unsaved(self, offset: int, count: int) -> bool:
+        return not self.clean and not self._unsaved.isdisjoint(_blocks(offset, count))
+
+    async def write(self, who: Credentials, offset: int, data: bytes) -> None:
+        if len(self._unsaved) > MAX_UNSAVED_BLOCKS:
+            await self.commit()
+        if self.clean:
+            self._unsaved.clear()
+            self._end = 0
+        self._unsaved.update(_blocks(offset, len(data)))
+        self._end = max(self._end, offset + len(data))
+        self.inode.edition += 1
+        self._queueing += 1
+        try:
+            await self._noting_failure(self._writer.write(who, offset, data))
+        finally:
+            self._queueing -= 1
+
+    async def drain(self) -> None:
+        if not self._writer.idle:
+            await self._noting_failure(self._writer.drain())
+
+    async def commit(self) -> None:
+        await self._noting_failure(self._writer.commit())
+
+    def discard(self) -> None:
+        self._writer.discard()
+
+    async def _noting_failure(self, step: Awaitable[None]) -> None:
+        """Whoever runs into a failed write, it is the writers who must hear of it."""
+        try:
+            await step
+        except OSError as error:
+            self.inode.distrust()
+            self.inode.expire()
+            for file in self.opens:
+                if file.writable:
+                    file.failure = file.failure or error
+
+
+class OpenFile:
+    """One `open`. It reads and writes as the user who opened it."""
+
+    def __init__(
+        self, contents: Contents, who: Credentials, flags: int, read_ahead: ReadAhead
+    ) -> None:
+        self.contents = contents
+        self.who = who
+        self.writable = opens_for_writing(flags)
+        self.failure: OSError | None = None
+        """Of a write. It lasts until `sync` has reported it."""
+        self._direct = bool(flags & os.O_DIRECT)
+        self._stream = Stream(read_ahead, who, contents.inode)
+
+    async def read(self, offset: int, count: int) -> bytes | memoryview:
+        contents = self.contents
+        if contents.is_unsaved(offset, count):
+            await contents.commit()
+        if contents.clean and not self._direct:
+            return await self._stream.read(offset, count)
+        least_size = contents.least_size
+        data = await self._stream.read_exactly(offset, count)
+        # The server may not know yet that the file goes on after a hole.
+        return data.ljust(min(count, least_size - offset), b"\0")
+
+    async def write(self, offset: int, data: bytes) -> None:
+        if self.failure is None:
+            await self.contents.write(self.who, offset, data)
+            if self._direct:
+                await self.contents.drain()
+        if self.failure is not None:
+            raise self.failure.with_traceback(None)
+
+    async def sync(self) -> None:
+        await self.contents.commit()
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure
+
+    def stop_reading(self) -> None:
+        self._stream.clear()

@@ -1,0 +1,57 @@
+"""What every mounted thing has in common."""
+
+import errno
+import functools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import pyfuse3
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound="Mountable")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Mountable(pyfuse3.Operations, ABC):
+    supports_dot_lookup = False
+    # With it, the kernel would ignore the size that the server reports.
+    enable_writeback_cache = False
+
+    def on_stale(self) -> None:
+        """A request has failed with ESTALE, so the kernel may look its path up again."""
+
+    @abstractmethod
+    async def finish(self) -> None:
+        """Save what is unsaved. No request follows."""
+
+
+def handler(
+    method: Callable[Concatenate[M, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[M, P], Coroutine[Any, Any, T]]:
+    """Make an exception fail one request. Left to pyfuse3, it would end the mount."""
+
+    @functools.wraps(method)
+    async def guarded(self: M, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return await method(self, *arguments, **keywords)
+        except OSError as error:
+            # ENOSYS would make the kernel skip this kind of request from then on.
+            code = errno.EIO if error.errno in (None, 0, errno.ENOSYS) else error.errno
+            if code == errno.ESTALE:
+                self.on_stale()
+            elif code in (errno.EIO, errno.ETIMEDOUT):
+                log.warning("%s failed: %s", method.__name__, error.strerror or error)
+            raise pyfuse3.FUSEError(code or errno.EIO) from None
+        except Exception:
+            log.exception("%s failed unexpectedly", method.__name__)
+            raise pyfuse3.FUSEError(errno.EIO) from None
+
+    return guarded
+
+
+def refusal(code: int) -> OSError:
+    return OSError(code, errno.errorcode[code])
