@@ -63,13 +63,18 @@ class Durability:
         """Make a file's attributes stable, or a directory's entries."""
         if file.filesystem.in_memory:
             return
-        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
-            # A file that cannot be opened is synced with all the others, below.
-            with suppress(PermissionError, BlockingIOError):
-                descriptor = file.writer or file.reader or _open_to_sync(file)
-                self._sync(file, descriptor, metadata=True)
+        with suppress(PermissionError, BlockingIOError):
+            if stat.S_ISREG(status.st_mode):
+                self._sync(file, file.writer or file.reader or _open_to_sync(file), metadata=True)
                 return
-        linux.sync_filesystem(self._resolver.root_descriptor)
+            if stat.S_ISDIR(status.st_mode):
+                _sync_directory(file)
+                return
+        # The file cannot be opened. Syncing its directory commits the journal that holds it.
+        try:
+            _sync_directory(self._resolver.open_parent(file)[0])
+        except (PermissionError, FileNotFoundError, NotADirectoryError):
+            linux.sync_filesystem(self._resolver.root_descriptor)
 
     def _sync(self, file: File, descriptor: Descriptor, *, metadata: bool) -> None:
         with self._locks[hash(file.handle) % _LOCKS]:
@@ -95,6 +100,11 @@ class Durability:
             except OSError as error:
                 failure = OSError(error.errno, error.strerror)
         return failure
+
+
+def _sync_directory(directory: File) -> None:
+    descriptor = Descriptor(os.open(linux.path_of(directory.pin), os.O_RDONLY | os.O_DIRECTORY))
+    os.fsync(descriptor.number)
 
 
 def _open_to_sync(file: File) -> Descriptor:

@@ -236,11 +236,13 @@ class Names:
         prepare_to_change(file, status)
         with self._identities.acting_as(who):
             remove(name, dir_fd=directory.pin)
-        self._unlinked(directory, name, file)
+        self._unlinked(directory, name, file, status)
         return self._changed(directory, before)
 
-    def _unlinked(self, directory: File, name: bytes, file: File) -> None:
-        if os.fstat(file.pin).st_nlink:
+    def _unlinked(self, directory: File, name: bytes, file: File, before: os.stat_result) -> None:
+        had_other_names = before.st_nlink > 1 and not stat.S_ISDIR(before.st_mode)
+        # A lower layer's file keeps its link count when it is removed.
+        if os.fstat(file.pin).st_nlink and (had_other_names or not file.filesystem.overlay):
             self._resolver.index.record_unlinked(file.handle, (directory.handle, name))
         else:
             self._resolver.index.record_deleted(file.handle)
@@ -252,7 +254,7 @@ class Names:
     ) -> tuple[Change, Change]:
         source, source_before = self._to_change(handle, name, Status.INVAL)
         target, target_before = self._to_change(to_handle, to_name, Status.INVAL)
-        moved, _ = self._child(who, source, name)
+        moved, moved_status = self._child(who, source, name)
         try:
             replaced, status = self._child(who, target, to_name)
             prepare_to_change(replaced, status)
@@ -261,10 +263,12 @@ class Names:
         with self._identities.acting_as(who):
             os.rename(name, to_name, src_dir_fd=source.pin, dst_dir_fd=target.pin)
         self._resolver.index.record(moved.handle, (target.handle, to_name))
+        if stat.S_ISDIR(moved_status.st_mode):
+            self._resolver.distrust_paths()
         if replaced is None or replaced.handle != moved.handle:
             self._resolver.index.record_unlinked(moved.handle, (source.handle, name))
             if replaced is not None:
-                self._unlinked(target, to_name, replaced)
+                self._unlinked(target, to_name, replaced, status)
         change = self._changed(target, target_before)
         return (change if handle == to_handle else self._changed(source, source_before)), change
 

@@ -1,6 +1,10 @@
 """Decides whether a system call may run on the event loop."""
 
 import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _PAUSE_PER_SECOND_STALLED = 20
 """So slow calls take at most a twentieth of the loop's time."""
@@ -32,6 +36,11 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
+
+
+def run_as_worker(operation: Callable[..., T], *arguments: object) -> T:
+    this_thread.runs_loop = False  # Threads are reused, and this one may once have run a loop.
+    return operation(*arguments)
 
 
 def leave_loop() -> None:

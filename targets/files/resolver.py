@@ -216,6 +216,12 @@ class Resolver:
             aging = self._aging.pop(handle, None)
             return self._recent.pop(handle, aging)
 
+    def distrust_paths(self) -> None:
+        """Have every file resolved afresh when it is next used."""
+        with self._lock:
+            self._aging.update(self._recent)
+            self._recent = {}
+
     def age(self) -> None:
         """Close the files unused since the last call. The rest are resolved afresh when used."""
         with self._lock:

@@ -1,5 +1,6 @@
 """Finds the file of a handle that the index cannot place."""
 
+import enum
 import errno
 import logging
 import os
@@ -30,6 +31,16 @@ _SCHEMA = """
     CREATE TABLE names (directory INTEGER, name BLOB, inode BLOB, PRIMARY KEY (directory, name))
         WITHOUT ROWID;
 """
+
+
+class _Finding(enum.Enum):
+    FOUND = enum.auto()
+    MOVED = enum.auto()
+    ABSENT = enum.auto()
+
+
+def _version_of(directory: os.stat_result) -> str:
+    return f"{directory.st_ino} {directory.st_ctime_ns}"
 
 
 class Survey:
@@ -78,7 +89,7 @@ class Survey:
     def _scan(self, number: int, path: bytes, scanned_version: str | None) -> bool:
         pin = self._resolver.pin_path(path)
         status = os.fstat(pin.number)
-        version = f"{status.st_ino} {status.st_ctime_ns}"
+        version = _version_of(status)
         if version == scanned_version:
             return False
         self._database.execute("UPDATE directories SET version = ? WHERE id = ?", (version, number))
@@ -107,23 +118,30 @@ class Survey:
                         continue
                 yield name, inode.to_bytes(8)
 
-    def locate(self, handle: Handle) -> bool | None:
-        """Index the file and return True; or False if it was absent; or None if it has moved."""
-        query = "SELECT path, name FROM names JOIN directories ON id = directory WHERE inode = ?"
-        inode, moved = inode_of(handle), False
+    def locate(self, handle: Handle) -> _Finding:
+        """Put the file in the index, if it is where the survey saw it."""
+        query = (
+            "SELECT path, version, name FROM names JOIN directories ON id = directory "
+            "WHERE inode = ?"
+        )
+        inode, finding = inode_of(handle), _Finding.ABSENT
         with closing(self._database.execute(query, (inode.to_bytes(8),))) as rows:
-            for directory, name in rows:
-                path = (directory + b"/" + name).removeprefix(b"./")
-                if self._resolver.learn(handle, [path]):
-                    return True
-                moved = moved or not self._still_holds(path, inode)
-        return None if moved else False
+            for directory, version, name in rows:
+                if self._resolver.learn(handle, [(directory + b"/" + name).removeprefix(b"./")]):
+                    return _Finding.FOUND
+                if self._has_left(directory, version, name, inode):
+                    finding = _Finding.MOVED
+        return finding
 
-    def _still_holds(self, path: bytes, inode: int) -> bool:
+    def _has_left(self, directory: bytes, version: str, name: bytes, inode: int) -> bool:
+        """False if the name is out of reach, or belongs to a later file with the same inode."""
         try:
-            return self._resolver.open_path(path)[0].inode == inode
-        except OSError:
-            return False
+            pin = self._resolver.pin_path(directory)
+            if _version_of(os.fstat(pin.number)) == version:
+                return False
+            return os.lstat(name, dir_fd=pin.number).st_ino != inode
+        except OSError as error:
+            return error.errno != errno.EACCES
 
     def close(self) -> None:
         self._database.close()
@@ -149,16 +167,20 @@ class Searcher:
 
     def _locate(self, handle: Handle, asked: float) -> None:
         survey = self._survey
-        verdict = survey.locate(handle) if survey else None
-        if verdict:
+        finding = survey.locate(handle) if survey else _Finding.ABSENT
+        if finding is _Finding.FOUND:
             return
-        if survey is None or verdict is None or not self._is_current(survey, handle, asked):
+        if (
+            survey is None
+            or finding is _Finding.MOVED
+            or not self._is_current(survey, handle, asked)
+        ):
             self.close()
             self._survey = Survey(self._resolver)
-            verdict = self._survey.locate(handle)
+            finding = self._survey.locate(handle)
         # A client's rename may have put the file in the index meanwhile.
         indexed = self._resolver.index.paths(handle)
-        if verdict is False and not self._resolver.learn(handle, indexed):
+        if finding is _Finding.ABSENT and not self._resolver.learn(handle, indexed):
             raise error_for(Status.STALE)
 
     def _is_current(self, survey: Survey, handle: Handle, asked: float) -> bool:

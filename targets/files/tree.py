@@ -44,7 +44,7 @@ from .identity import Identities
 from .listing import Listings
 from .metadata import Metadata
 from .names import Names
-from .pacing import Pace, WouldStallError, this_thread
+from .pacing import Pace, WouldStallError, run_as_worker, this_thread
 from .resolver import Descriptor, Resolver, UnknownPlaceError
 from .search import Searcher
 
@@ -136,7 +136,7 @@ class DirectoryTree(FileTree):
         try:
             for _ in range(_MAX_SEARCHES):
                 try:
-                    return await inline.in_thread(operation, *arguments)
+                    return await inline.in_thread(run_as_worker, operation, *arguments)
                 except UnknownPlaceError as unknown:
                     handle = unknown.handle
                 await self._searcher.locate(handle)
