@@ -22,6 +22,7 @@ from ..model import (
     Permission,
     Written,
 )
+from ..visitor import Visitor
 from . import wire
 from .mount_server import do_nothing
 from .wire import Reply
@@ -47,9 +48,8 @@ def _handles(procedure: Procedure[Any, Any]) -> Callable[[Handler], Handler]:
 def _enter(
     request: Request, handle: Handle, *, to_change: bool = False
 ) -> tuple[FileTree, Credentials]:
-    entered: tuple[FileTree, Credentials]
-    entered = request.client.enter(handle, request.who, to_change=to_change)
-    return entered
+    visitor: Visitor = request.client
+    return visitor.enter(handle, request.who, to_change=to_change)
 
 
 def _enter_both(request: Request, first: Handle, second: Handle) -> tuple[FileTree, Credentials]:
