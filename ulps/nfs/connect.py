@@ -33,7 +33,7 @@ async def open_client(source: Source) -> AsyncIterator[Client]:
         try:
             await rpc.call(wire.NULL, who, None)
         except ProgramUnavailableError as error:
-            remedy = "enable version 3 there" if error.versions else "check the port"
+            remedy = "enable version 3 there" if error.versions else "check the port and scheme"
             message = f"{server} does not serve NFS version 3; {remedy}"
             raise OSError(errno.EPROTONOSUPPORT, message) from None
         export_path, root = await find_root(rpc, source, who)
