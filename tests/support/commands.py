@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -131,7 +131,7 @@ class Server:
 
     def stop(self, how=signal.SIGTERM):
         """Return the exit status."""
-        with self.process.stdout:
+        with closing(self.process.stdout):
             return end(self.process, how)
 
     def kill(self):
