@@ -5,7 +5,7 @@ import logging
 import resource
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -28,8 +28,14 @@ GREETING_SECONDS = 30.0
 """How long a new connection may take to show which transport it speaks."""
 _PARTIAL_GREETING_PAUSE = 0.02
 
-StreamHandler = Callable[[socket.socket], Awaitable[None]]
-RequestHandler = Callable[[ConnectionRequest], Awaitable[None]]
+
+class Handlers(NamedTuple):
+    """Each serves one connection until it ends."""
+
+    stream: Callable[[socket.socket], Awaitable[None]]
+    request: Callable[[ConnectionRequest], Awaitable[None]]
+    unserved_stream: Callable[[socket.socket], Awaitable[None]]
+    """Tells a TCP client, in its own protocol, that TCP is not served. Hung up on, it retries."""
 
 
 class Endpoint(NamedTuple):
@@ -42,13 +48,12 @@ class Endpoint(NamedTuple):
 async def open_listeners(
     addresses: Sequence[Sequence[Address]],
     transports: Sequence[str],
-    serve_stream: StreamHandler,
-    serve_request: RequestHandler,
+    handlers: Handlers,
 ) -> AsyncIterator[list[Endpoint]]:
     """Serve connections until the block ends.
 
     Each item of `addresses` holds the addresses of one host, at least one of which must be this
-    machine's. A handler serves one connection until it ends.
+    machine's.
     """
     _check_transports(transports)
     async with AsyncExitStack() as resources:
@@ -58,7 +63,7 @@ async def open_listeners(
             for name in dict.fromkeys([*transports, DEFAULT_DEVICE])
             if name != TCP
         }
-        acceptor = _Acceptor(devices, list(dict.fromkeys(transports)), serve_stream, serve_request)
+        acceptor = _Acceptor(devices, list(dict.fromkeys(transports)), handlers)
         for alternatives in addresses:
             await acceptor.bind_host(alternatives, resources)
         async with open_background_nursery() as nursery:
@@ -80,12 +85,12 @@ class _Acceptor:
         self,
         devices: dict[str, rdma.Device],
         transports: list[str],
-        serve_stream: StreamHandler,
-        serve_request: RequestHandler,
+        handlers: Handlers,
     ) -> None:
         self.endpoints: list[Endpoint] = []
         self._devices, self._transports = devices, transports
-        self._serve_stream, self._serve_request = serve_stream, serve_request
+        self._handlers = handlers
+        self._refused: set[str] = set()
         self._stream_devices = {
             name: device for name, device in devices.items() if isinstance(device, StreamDevice)
         }
@@ -167,24 +172,37 @@ class _Acceptor:
             self._connections -= 1
 
     async def _dispatch(self, connection: socket.socket) -> None:
-        try:
-            peer = address_of(connection.getpeername())
+        with ExitStack() as ownership:
+            ownership.callback(close_socket, connection)
             transport = await self._transport_of(connection)
+            if transport is None:
+                return
             served = transport in self._transports
-            if transport is not None and not served:
-                logger.warning(
-                    "refused %s: it speaks %s, which --device leaves out", peer, transport
-                )
-            if transport in self._stream_devices:
-                request = await self._stream_devices[transport].request_from_socket(connection)
-                if served:
-                    await self._serve_request(request)
-                else:
-                    await _refuse(request, f"this port serves only {', '.join(self._transports)}")
-            elif served:
-                await self._serve_stream(connection)
-        finally:
-            close_socket(connection)
+            if not served:
+                self._log_refusal(address_of(connection.getpeername()), transport)
+            if transport == TCP:
+                handler = self._handlers.stream if served else self._handlers.unserved_stream
+                await handler(connection)
+                return
+            ownership.pop_all()  # The device may need the socket after the handler has returned.
+        request = await self._stream_devices[transport].request_from_socket(connection)
+        if served:
+            await self._serve_request(request)
+        else:
+            await _refuse(request, f"this port serves only {', '.join(self._transports)}")
+
+    async def _serve_request(self, request: ConnectionRequest) -> None:
+        try:
+            await self._handlers.request(request)
+        except Exception:
+            with suppress(ValueError):  # The handler had answered.
+                await _refuse(request, "the server failed")
+            raise
+
+    def _log_refusal(self, peer: Address, transport: str) -> None:
+        level = logging.INFO if transport in self._refused else logging.WARNING
+        self._refused.add(transport)
+        logger.log(level, "refused %s: it speaks %s, which --device leaves out", peer, transport)
 
     async def _transport_of(self, connection: socket.socket) -> str | None:
         """Tell by the first bytes, leaving them unread. None if the peer leaves or is silent."""

@@ -1,6 +1,7 @@
 """Puts a server together from its storage, its protocol and its listeners."""
 
 import os
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
@@ -10,11 +11,13 @@ import trio
 
 from ulps.nfs.export import Export, Grant
 from ulps.nfs.server import NfsServer
+from ulps.rpc.service import Service
+from ulps.rpc.tcp import serve_over_tcp
 
 from .access import AccessRules
 from .addresses import reachable_at, resolve_listening
 from .files.tree import open_directory
-from .listening import DEFAULT_DEVICE, DEFAULT_TRANSPORTS, TCP, Endpoint, open_listeners
+from .listening import DEFAULT_DEVICE, DEFAULT_TRANSPORTS, TCP, Endpoint, Handlers, open_listeners
 
 _DEFAULT_HOST = "127.0.0.1"
 _NFS_TCP_PORT = 2049
@@ -58,11 +61,15 @@ async def serve_directory(
     transports = _as_list(device) or DEFAULT_TRANSPORTS
     async with open_directory(path, state_dir) as tree:
         nfs = NfsServer([Export(b"/", tree, grant)])
-        async with open_listeners(
-            addresses, transports, nfs.serve_stream, nfs.serve_rdma
-        ) as endpoints:
+        handlers = Handlers(nfs.serve_stream, nfs.serve_rdma, _serve_no_program)
+        async with open_listeners(addresses, transports, handlers) as endpoints:
             task_status.started(Server(_nfs_urls(endpoints, rules)))
             await trio.sleep_forever()
+
+
+async def _serve_no_program(connection: socket.socket) -> None:
+    """Answer each call with PROG_UNAVAIL, which a client takes as final."""
+    await serve_over_tcp(Service([], starts_inline=True), connection, "", None)
 
 
 def _as_list(value: str | Iterable[str]) -> list[str]:
