@@ -8,6 +8,7 @@ from tests.interop.kernel import cached_kernel
 from tests.interop.links import RDMA_LINKS
 from tests.interop.machine import boot
 from tests.support.requirements import require_programs, require_root
+from tests.support.trees import make_tree
 
 TIMEOUT = 900  # the first test also pays for building and booting the guest
 
@@ -37,3 +38,16 @@ def clean_kernel_log(linux):
 def link(request):
     """Each RDMA link: `.host`, `.guest`, `.host6`, `.guest6`, and our `.device` on it."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tree(tmp_path_factory):
+    """A tree of awkward files on the host."""
+    return make_tree(tmp_path_factory.mktemp("tree"))
+
+
+@pytest.fixture(scope="session")
+def guest_tree(linux, tree):
+    """The path of its copy in the guest."""
+    linux.run(f"cp -r {tree} /scratch/tree")
+    return "/scratch/tree"

@@ -1,0 +1,55 @@
+"""Who is measured. Servers start when first needed and stay; each mount is new, so cold."""
+
+from contextlib import contextmanager
+
+from tests.support.commands import PATIENCE, ULPS, Server, background, run, wait_until
+from tests.support.ganesha import ganesha, listening
+
+SFTP_PORT = 2222
+
+
+def our_nfs(transport, stage):
+    """Like every server's contender, returns a label and the export's URL."""
+    server = stage.keep("ulps serve", lambda: Server(stage.export, "--no-root-squash"))
+    return "ulps", server.url(transport)
+
+
+def ganesha_nfs(stage):
+    stage.keep("ganesha", lambda: ganesha(stage.export, stage.scratch))
+    return "NFS-Ganesha", f"nfs://127.0.0.1{stage.export}"
+
+
+@contextmanager
+def mounted(mountpoint, *command):
+    with background(*command) as process:
+        wait_until(lambda: process.poll() is not None or mountpoint.is_mount(), "the mount")
+        assert process.poll() is None, f"{command[0]} could not mount"
+        try:
+            yield process
+        finally:
+            run("fusermount3", "-uz", mountpoint)
+            process.wait(PATIENCE)
+
+
+def ulps_mount(url, mountpoint):
+    return mounted(mountpoint, ULPS, "mount", url, mountpoint, "--foreground")
+
+
+@contextmanager
+def our_mount(transport, stage):
+    """Like every mount's contender, yields a label while the export is mounted."""
+    label, url = our_nfs(transport, stage)
+    with ulps_mount(url, stage.mountpoint):
+        yield label
+
+
+@contextmanager
+def sshfs(stage):
+    """Without ssh, so without encryption."""
+    listen = f"TCP-LISTEN:{SFTP_PORT},bind=127.0.0.1,reuseaddr,nodelay,fork"
+    serve = "EXEC:/usr/lib/openssh/sftp-server,nofork"
+    stage.keep("sftp", lambda: background("socat", listen, serve))
+    wait_until(lambda: listening(SFTP_PORT), "socat")
+    command = ["sshfs", "-f", "-o", f"directport={SFTP_PORT}", f"127.0.0.1:{stage.export}"]
+    with mounted(stage.mountpoint, *command, stage.mountpoint):
+        yield "sshfs"

@@ -1,0 +1,127 @@
+"""The work. Each load returns its figures by label, after checking the data outside the timing."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.contenders import ulps_mount
+from benchmarks.pattern import FILL, MIB, stamp
+from tests.support import CHECKOUT
+from tests.support.commands import Server, run
+from tests.support.trees import describe
+
+LOAD_TIMEOUT = 600
+MEMORY_FILE_COPIES = 8  # of the source file
+
+
+def pieces(path):
+    with open(path, "rb", buffering=0) as file:
+        yield from iter(lambda: file.read(MIB), b"")
+
+
+@contextmanager
+def subject(pattern, stage):
+    """The name of the file to read, or of one to write, which is checked afterwards."""
+    if not pattern.write:
+        yield stage.source.name
+        return
+    shutil.copyfile(stage.source, stage.target)
+    yield stage.target.name
+    assert stage.target.stat().st_size == stage.size
+    assert set(pieces(stage.target)) == {bytes([FILL]) * MIB}, "wrong data was written"
+    stage.target.unlink()
+
+
+def our_client(pattern, stage, contender):
+    label, url = contender(stage)
+    with subject(pattern, stage) as name:
+        command = [sys.executable, "-m", "benchmarks.client", url, name]
+        done = run(*command, json.dumps(asdict(pattern)), cwd=CHECKOUT, timeout=LOAD_TIMEOUT)
+    return {label: pattern.figure(stage.size, float(done.stdout))}
+
+
+def qemu_img(pattern, stage, contender):
+    label, url = contender(stage)
+    options = ["-c", pattern.count(stage.size), "-d", pattern.depth]
+    options += ["-s", pattern.size, "-S", pattern.stride]
+    options += ["-w", f"--pattern={FILL}"] if pattern.write else []
+    with subject(pattern, stage) as name:
+        command = ["qemu-img", "bench", "-f", "raw", "-t", "none", *options, f"{url}/{name}"]
+        output = run(*command, timeout=LOAD_TIMEOUT).stdout
+        if not pattern.write:  # `bench` discards what it reads
+            run("qemu-img", "compare", "-f", "raw", "-F", "raw", f"{url}/{name}", stage.source)
+    seconds = float(re.search(r"completed in ([\d.]+) seconds", output)[1])
+    return {label: pattern.figure(stage.size, max(seconds, 0.001))}  # it prints milliseconds
+
+
+def read_file(stage, contender):
+    path = stage.mountpoint / stage.source.name
+    buffer = bytearray(MIB)
+    with contender(stage) as label:
+        start = time.perf_counter()
+        with path.open("rb", buffering=0) as file:
+            for offset in range(0, stage.size, MIB):
+                assert file.readinto(buffer) == MIB
+                assert buffer.startswith(stamp(offset))
+        seconds = time.perf_counter() - start
+        run("cmp", path, stage.source)
+    return {label: stage.size / seconds / 1e6}
+
+
+def write_copies(source, destination, copies):
+    with destination.open("wb") as file:
+        for _ in range(copies):
+            file.writelines(pieces(source))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_file(stage, contender):
+    with contender(stage) as label:
+        start = time.perf_counter()
+        write_copies(stage.source, stage.mountpoint / stage.target.name, 1)
+        seconds = time.perf_counter() - start
+    run("cmp", stage.target, stage.source)
+    stage.target.unlink()
+    return {label: stage.size / seconds / 1e6}
+
+
+def untar(stage, contender):
+    expected = describe(stage.tree)
+    command = ["tar", "-xf", stage.tree.with_suffix(".tar"), "--no-same-owner"]
+    with contender(stage) as label:
+        start = time.perf_counter()
+        run(*command, "-C", stage.mountpoint, timeout=LOAD_TIMEOUT)
+        seconds = time.perf_counter() - start
+    assert describe(stage.export / stage.tree.name) == expected
+    shutil.rmtree(stage.export / stage.tree.name)
+    return {label: sum(kind == "file" for kind, *_ in expected.values()) / seconds}
+
+
+def peak_mebibytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) / 1024
+
+
+def peak_memory(stage, transport):
+    path = stage.mountpoint / "large"
+    mount_peaks = []
+    with (
+        tempfile.TemporaryDirectory(dir=stage.scratch) as export,
+        Server(export, "--no-root-squash") as server,
+    ):
+        with ulps_mount(server.url(transport), stage.mountpoint) as mount:
+            write_copies(stage.source, path, MEMORY_FILE_COPIES)
+            mount_peaks.append(peak_mebibytes(mount))
+        with ulps_mount(server.url(transport), stage.mountpoint) as mount, path.open("rb") as file:
+            for _ in range(MEMORY_FILE_COPIES):
+                assert all(file.read(MIB) == piece for piece in pieces(stage.source))
+            mount_peaks.append(peak_mebibytes(mount))
+        return {"server": peak_mebibytes(server.process), "mount": max(mount_peaks)}

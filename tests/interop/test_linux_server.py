@@ -1,0 +1,108 @@
+"""Our API, commands and mount use Linux's server."""
+
+import errno
+import shutil
+from contextlib import contextmanager
+
+import pytest
+
+import ulps
+from tests.interop.links import SIW, link_for
+from tests.support.commands import ULPS, run, run_ulps
+from tests.support.requirements import require_fuse
+from tests.support.transports import nfs_url
+from tests.support.trees import MIB, describe
+from tests.support.users import as_ordinary_user
+
+# As guest/nfs-server.sh sets them.
+EXPORT = "/scratch/export"
+SECURE_EXPORT = "/scratch/secure"
+MOUNT_PORT = 20048
+COPY_TIMEOUT = 300
+
+
+@pytest.fixture(autouse=True)
+def empty_exports(linux):
+    linux.take_role("nfs-server")
+    linux.run(f"find {EXPORT} {SECURE_EXPORT} -mindepth 1 -delete")
+
+
+@pytest.fixture
+def url_of(transport):
+    return lambda path="", **query: nfs_url(
+        transport, link_for(transport).guest, f"{EXPORT}/{path}", **query
+    )
+
+
+@contextmanager
+def mounted(url, mountpoint):
+    require_fuse()
+    mountpoint.mkdir(exist_ok=True)
+    run_ulps("mount", url, mountpoint)
+    try:
+        yield mountpoint
+    finally:
+        run("fusermount3", "-uz", mountpoint)
+
+
+def test_cp_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_path):
+    run_ulps("cp", "-r", tree, url_of("tree"), timeout=COPY_TIMEOUT)
+    linux.run(f"diff -r --no-dereference {guest_tree} {EXPORT}/tree")
+    run_ulps("cp", "-r", url_of("tree"), tmp_path / "copy", timeout=COPY_TIMEOUT)
+    assert describe(tmp_path / "copy") == describe(tree)
+
+
+def test_mount_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_path):
+    with mounted(url_of(), tmp_path / "mnt") as mountpoint:
+        run("cp", "-r", tree, mountpoint / "tree", timeout=COPY_TIMEOUT)
+    linux.run(f"diff -r --no-dereference {guest_tree} {EXPORT}/tree")
+    with mounted(url_of(), tmp_path / "mnt") as mountpoint:
+        assert describe(mountpoint / "tree") == describe(tree)
+        shutil.rmtree(mountpoint / "tree")
+    assert linux.run(f"ls -A {EXPORT}") == ""
+
+
+async def test_api_changes_bytes_and_names(linux, url_of, tree):
+    data = (tree / f"sizes/{3 * MIB + 3}").read_bytes()
+    async with ulps.open_filesystem(url_of()) as fs:
+        await fs.mkdir("directory")
+        await fs.write_bytes("first", data)
+        async with await fs.open("first", "r+b") as file:
+            await file.pwrite(b"seam", MIB - 2)
+            assert await file.pread(6, MIB - 3) == b"%cseam%c" % (data[MIB - 3], data[MIB + 2])
+        await fs.rename("first", "directory/second")
+        assert await fs.listdir("directory") == ["second"]
+        assert (await fs.stat("directory/second")).st_size == len(data)
+        assert (
+            await fs.read_bytes("directory/second") == data[: MIB - 2] + b"seam" + data[MIB + 2 :]
+        )
+        with pytest.raises(FileNotFoundError):
+            await fs.stat("first")
+        with pytest.raises(OSError, match="empty") as raised:
+            await fs.rmdir("directory")
+        assert raised.value.errno == errno.ENOTEMPTY
+    assert linux.run(f"tail -c +{MIB - 1} {EXPORT}/directory/second | head -c 4 || true") == "seam"
+
+
+def test_mountport_needs_no_rpcbind(linux, url_of):
+    linux.run(f"echo hello > {EXPORT}/file; kill -STOP $(pidof rpcbind)")
+    try:
+        assert run_ulps("cat", url_of("file", mountport=MOUNT_PORT)).stdout == "hello\n"
+    finally:
+        linux.run("kill -CONT $(pidof rpcbind)")
+
+
+def test_ipv6(linux, transport):
+    linux.run(f"echo hello > {EXPORT}/file")
+    url = nfs_url(transport, f"[{link_for(transport).guest6}]", f"{EXPORT}/file")
+    assert run_ulps("cat", url).stdout == "hello\n"
+
+
+def test_secure_export_takes_root_and_explains_itself_to_others(linux):
+    linux.run(f"echo hello > {SECURE_EXPORT}/file")
+    url = nfs_url("tcp", SIW.guest, f"{SECURE_EXPORT}/file")
+    assert run_ulps("cat", url).stdout == "hello\n"
+    refused = run(*as_ordinary_user([ULPS, "cat", url]), check=False)
+    assert refused.returncode != 0
+    [line] = refused.stderr.splitlines()
+    assert "insecure" in line
