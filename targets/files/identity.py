@@ -1,15 +1,12 @@
 """Whose rights an operation has. The kernel does the checking, so ACLs and quotas hold."""
 
 import errno
-import logging
 import os
 from contextlib import AbstractContextManager, nullcontext
 
 from ulps.rpc.credentials import NOBODY, Credentials
 
 from . import linux
-
-logger = logging.getLogger(__name__)
 
 _UNCHANGED = nullcontext()
 
@@ -21,19 +18,21 @@ class Identities:
         self.own = Credentials.of_this_process()
         self.capabilities = linux.thread_capabilities()
         self.no_capabilities = linux.without_effective(self.capabilities)
-        self._impersonates = self.own.uid == 0 and self._can_impersonate()
+        self._impersonates = self.own.uid == 0 and not _is_only_user()
+        if self._impersonates:
+            self._check_impersonation()
 
-    def _can_impersonate(self) -> bool:
+    def _check_impersonation(self) -> None:
         try:
             with _Impersonation(self, NOBODY):
-                return True
+                pass
         except OSError as error:
-            # As in a user namespace that maps one user.
-            logger.warning(
-                "cannot act as other users (%s): every client has the rights of this process",
-                error.strerror,
-            )
-            return False
+            # Carrying on would give every client the rights of root.
+            raise PermissionError(
+                errno.EPERM,
+                f"root cannot act as other users here ({error.strerror}); "
+                "grant CAP_SETUID and CAP_SETGID, or serve as an ordinary user",
+            ) from None
 
     def uid_of(self, who: Credentials) -> int:
         return who.uid if self._impersonates else self.own.uid
@@ -52,6 +51,15 @@ class Identities:
     def require(self, who: Credentials, descriptor: int, mode: int) -> None:
         with self.acting_as(who):
             linux.check_access(descriptor, mode)
+
+
+def _is_only_user() -> bool:
+    """True in a user namespace that maps one user, where root is an ordinary user in disguise."""
+    try:
+        with open("/proc/self/uid_map") as ranges:
+            return sum(int(line.split()[2]) for line in ranges) == 1
+    except FileNotFoundError:
+        return False
 
 
 def _has_access(descriptor: int, mode: int) -> bool:

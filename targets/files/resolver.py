@@ -150,7 +150,8 @@ class Resolver:
     def pin_path(self, path: bytes) -> Descriptor:
         pin = self._root
         for name in path.split(b"/"):
-            pin = Descriptor(os.open(name, PIN, dir_fd=pin.number))
+            if name != b".":  # Even that takes a permission that the root's owner may lack.
+                pin = Descriptor(os.open(name, PIN, dir_fd=pin.number))
         return pin
 
     def open_path(self, path: bytes) -> Found:

@@ -49,7 +49,7 @@ def overlay(export, tmp_path, mounted):
 
     def mount():
         for name in ("upper", "work"):
-            (tmp_path / name).mkdir()
+            (tmp_path / name).mkdir(exist_ok=True)
         options = f"lowerdir={export},upperdir={tmp_path}/upper,workdir={tmp_path}/work"
         return mounted((export, "overlay", options))
 

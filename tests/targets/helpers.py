@@ -21,10 +21,10 @@ def refused(status):
     assert status_of(caught.value) == status, caught.value
 
 
-def connect(address, transport="tcp", timeout=30):
+def connect(address, transport="tcp"):
     host, _, port = address.rpartition(":")
     return open_client(
-        Source(host=host.strip("[]"), port=int(port), path=b"/", device=transport, timeout=timeout)
+        Source(host=host.strip("[]"), port=int(port), path=b"/", device=transport, timeout=30)
     )
 
 
