@@ -17,6 +17,15 @@ def allocate_lazily(size: int) -> memoryview:
     return memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each freed megabyte to the kernel, only to fault it in again.
+
+    It raises its thresholds to the largest block freed so far (mallopt(3), M_MMAP_THRESHOLD),
+    and a block of zeros is never touched.
+    """
+    bytes(16 << 20)
+
+
 class BufferPool:
     """A buffer may hold an earlier user's bytes: fill all that a peer is to see."""
 

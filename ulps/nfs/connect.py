@@ -7,6 +7,7 @@ from functools import partial
 
 import rdma
 
+from ..buffers import keep_freed_memory
 from ..rpc.client import Connector, ProgramUnavailableError, open_rpc_client
 from ..rpc.credentials import Credentials
 from ..rpc.rdma_client import connect_over_rdma
@@ -21,6 +22,7 @@ from .v3.mount_client import find_root
 async def open_client(source: Source) -> AsyncIterator[Client]:
     server = str(rdma.Address(source.host, source.port))
     who = Credentials.of_this_process()
+    keep_freed_memory()
     async with AsyncExitStack() as stack:
         connect: Connector
         if source.device == "tcp":
