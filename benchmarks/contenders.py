@@ -1,5 +1,6 @@
 """Who is measured. Servers start when first needed and stay; each mount is new, so cold."""
 
+import subprocess
 from contextlib import contextmanager
 
 from tests.support.commands import PATIENCE, ULPS, Server, background, run, wait_until
@@ -21,7 +22,7 @@ def ganesha_nfs(stage):
 
 @contextmanager
 def mounted(mountpoint, *command):
-    with background(*command) as process:
+    with background(*command, stdout=subprocess.DEVNULL) as process:
         wait_until(lambda: process.poll() is not None or mountpoint.is_mount(), "the mount")
         assert process.poll() is None, f"{command[0]} could not mount"
         try:

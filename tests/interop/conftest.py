@@ -31,7 +31,8 @@ def linux(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def clean_kernel_log(linux):
     yield
-    assert linux.take_kernel_errors() == []
+    if errors := linux.take_kernel_errors():
+        pytest.fail("\n".join(["the guest's kernel logged:", *errors]), pytrace=False)
 
 
 @pytest.fixture(params=RDMA_LINKS, ids=lambda link: link.driver)

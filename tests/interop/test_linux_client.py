@@ -24,6 +24,7 @@ def server(linux, export, transport):
 @contextmanager
 def mounted(linux, server, transport):
     """Yields a function that runs a script in the mount."""
+    linux.take_role("nfs-client")
     host, family = (f"[{server.host}]", "6") if ":" in server.host else (server.host, "")
     protocol = ("tcp" if transport == "tcp" else "rdma") + family
     ports = f"port={server.port},mountport={server.port}"
