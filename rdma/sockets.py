@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 LISTEN_BACKLOG = 1024
 RESERVED_PORTS = range(665, 1024)  # those of Linux's NFS client
 EXHAUSTION_PAUSE = 0.1
+KEEPALIVE_IDLE = 60
+KEEPALIVE_INTERVAL = 10
 
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 # accept(2): errors of the one connection that was waiting, not of the listener.
@@ -96,7 +98,7 @@ async def connect_tcp(address: Address, *, reserved_port: bool = False) -> socke
 async def _connect_from(source_port: int, address: Address) -> socket.socket:
     connection, sockname = _open_socket(address)
     try:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune_connection(connection)
         if source_port:
             # There are few reserved ports, so those in TIME_WAIT must serve again.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -152,9 +154,17 @@ async def accept_tcp(listener: socket.socket) -> socket.socket:
             elif error.errno not in _CONNECTION_LOST:
                 raise
         else:
-            connection.setblocking(False)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tune_connection(connection)
             return connection
+
+
+def tune_connection(connection: socket.socket) -> None:
+    """Never block, never delay small messages, and notice a peer that vanishes while idle."""
+    connection.setblocking(False)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_IDLE)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_INTERVAL)
 
 
 def close_socket(sock: socket.socket) -> None:

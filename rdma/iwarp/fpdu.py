@@ -48,6 +48,8 @@ def _slices(buffers: Pinned, start: int, length: int) -> Iterator[memoryview]:
 class Transmitter:
     """Cuts messages into FPDUs and writes them. Between calls it refers to no one's buffers."""
 
+    _send_flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
+
     def __init__(self, crc: bool) -> None:
         self._crc = crc
         self._backlog = bytearray()
@@ -106,8 +108,6 @@ class Transmitter:
             finally:
                 borrowed.detach()
         return not self._backlog
-
-    _send_flags = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
 
 
 class Receiver:

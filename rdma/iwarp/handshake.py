@@ -6,7 +6,7 @@ import socket
 import trio
 
 from ..errors import RdmaError
-from ..sockets import address_of
+from ..sockets import address_of, tune_connection
 from ..verbs import Address
 from .mpa import FRAME_HEADER, MAX_INCOMING_PRIVATE_DATA, REPLY_KEY, Frame
 
@@ -18,12 +18,10 @@ class Handshake:
         self.connection = connection
         self._timeout = timeout
         try:
-            connection.setblocking(False)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tune_connection(connection)
             self.local_address: Address = address_of(connection.getsockname())
             self.peer_address: Address = address_of(connection.getpeername())
         except OSError as error:
-            connection.close()
             message = f"cannot start iWARP on the TCP connection: {error.strerror}"
             raise RdmaError(error.errno, message) from None
 

@@ -36,6 +36,7 @@ class IwarpRequest(ConnectionRequest):
         device.children.add(self)
 
     async def accept(self, queue_pair: QueuePair, private_data: bytes = b"") -> None:
+        await trio.lowlevel.checkpoint()
         accepting = self.device.check_idle(queue_pair)
         options, depth = self.device.options, accepting.read_depth
         reply = mpa.make_reply(options, self._frame, depth, private_data, rejected=False)
@@ -46,7 +47,6 @@ class IwarpRequest(ConnectionRequest):
             raise
         terms = mpa.settle(reply, self._frame, depth, initiator=False)
         accepting.establish(self._handshake, terms, options.max_fpdu)
-        await trio.lowlevel.checkpoint()
 
     async def reject(self, private_data: bytes = b"") -> None:
         reply = mpa.make_reply(self.device.options, self._frame, 0, private_data, rejected=True)

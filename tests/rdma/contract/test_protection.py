@@ -1,0 +1,135 @@
+"""A peer reaches only what was registered for it, and only until it is revoked."""
+
+import pytest
+
+from rdma import Access, EventType, Status
+from tests.rdma.pairs import EVERY_RIGHT, End, Guarded, exercise, fence, join, pattern
+
+SECRET = pattern(100)
+
+
+def wrong_key(server, view, right):
+    region = server.domain.register(view, right)
+    return region.key ^ 0x100, region.address
+
+
+def before_the_start(server, view, right):
+    region = server.domain.register(view, right)
+    return region.key, (region.address - 1) % 2**64
+
+
+def past_the_end(server, view, right):
+    region = server.domain.register(view, right)
+    return region.key, region.address + len(view) - 9
+
+
+def wrapping_address(server, view, right):
+    return server.domain.register(view, right).key, 2**64 - 5
+
+
+def other_right(server, view, right):
+    region = server.domain.register(view, (Access.REMOTE_READ | Access.REMOTE_WRITE) ^ right)
+    return region.key, region.address
+
+
+def other_domain(server, view, right):
+    region = server.device.create_protection_domain().register(view, right)
+    return region.key, region.address
+
+
+def invalidated(server, view, right):
+    region = server.domain.register(view, right)
+    assert region.valid
+    region.invalidate()
+    region.invalidate()
+    assert not region.valid
+    return region.key, region.address
+
+
+TRESPASSES = [
+    wrong_key,
+    before_the_start,
+    past_the_end,
+    wrapping_address,
+    other_right,
+    other_domain,
+    invalidated,
+]
+
+
+@pytest.mark.parametrize("trespass", TRESPASSES)
+async def test_forbidden_write_leaves_memory_untouched(fabric, device, pair, trespass):
+    client, server = pair
+    bystanders = await join(End(device), End(device), fabric.host)
+    events = []
+    device.add_event_handler(events.append)
+    target = Guarded(SECRET)
+    client.queue_pair.post_write(bytes(10), *trespass(server, target.view, Access.REMOTE_WRITE))
+    assert await client.failure()
+    error = await server.failure()
+    assert target.holds(SECRET)
+    assert (EventType.ACCESS_VIOLATION, server.queue_pair, error) in [
+        (event.type, event.queue_pair, event.error) for event in events
+    ]
+    await exercise(*bystanders, 10)
+
+
+@pytest.mark.parametrize("trespass", TRESPASSES)
+async def test_forbidden_read_reveals_nothing(pair, trespass):
+    client, server = pair
+    sink = bytearray(10)
+    client.queue_pair.post_read(sink, *trespass(server, bytearray(SECRET), Access.REMOTE_READ))
+    client.queue_pair.post_send(b"", signaled=False)
+    assert await client.failure()
+    assert await server.failure()
+    assert [c.status for c in client.sends.poll()] == [Status.REMOTE_ACCESS_ERROR, Status.FLUSHED]
+    assert sink == bytes(10)
+
+
+@pytest.mark.parametrize("solicited", [False, True])
+async def test_send_with_invalidate_works_exactly_when_advertised(device, pair, solicited):
+    client, server = pair
+    target = bytearray(SECRET)
+    region = server.domain.register(target, EVERY_RIGHT)
+    server.queue_pair.post_receive(bytearray(1))
+    client.queue_pair.post_send(b"x", invalidate=region.key, solicited=solicited)
+    if device.capabilities.remote_invalidation:
+        completion = await server.received()
+        assert (completion.invalidated_key, completion.solicited) == (region.key, solicited)
+        client.queue_pair.post_write(b"late", region.key, region.address)
+    assert await server.failure()
+    assert region.valid is not device.capabilities.remote_invalidation
+    assert target == SECRET
+
+
+async def test_peer_cannot_invalidate_a_region_that_does_not_allow_it(pair):
+    client, server = pair
+    region = server.domain.register(bytearray(1), Access.REMOTE_WRITE)
+    server.queue_pair.post_receive(bytearray(1))
+    client.queue_pair.post_send(b"x", invalidate=region.key)
+    assert await server.failure()
+    assert region.valid
+    assert (await server.receives.next()).status is not Status.SUCCESS
+
+
+async def test_buffers_are_let_go_once_done_with(pair):
+    client, server = pair
+    target, source, sink = bytearray(10), bytearray(10), bytearray(10)
+    region = server.domain.register(target, EVERY_RIGHT)
+    client.queue_pair.post_write(source, region.key, region.address, signaled=False)
+    client.queue_pair.post_read(sink, region.key, region.address)
+    await client.sent()
+    await fence(client, server)
+    region.invalidate()
+    for buffer in (target, source, sink):
+        buffer.clear()  # raises BufferError while anything still points into it
+    assert target == source == sink == b""
+
+
+async def test_closing_a_domain_closes_its_queue_pairs_and_regions(pair):
+    client, server = pair
+    region = server.domain.register(bytearray(1), EVERY_RIGHT)
+    server.domain.close()
+    assert not region.valid
+    assert await server.failure() is None
+    await client.queue_pair.wait_closed()
