@@ -14,7 +14,7 @@ from pyfuse3 import EntryAttributes, FileInfo, RequestContext
 
 from ulps.nfs.client import Source
 from ulps.nfs.connect import open_client
-from ulps.nfs.model import CreateMode, FileType, NewAttributes, Permission
+from ulps.nfs.model import CreateMode, FileType, NewAttributes, Permission, Usage
 from ulps.nfs.paths import resolve_source
 from ulps.rpc.credentials import Credentials
 
@@ -26,7 +26,7 @@ from .inodes import Inode
 from .names import NameHandlers
 
 ROOT_TIMEOUT = 2.0
-"""Seconds before the root's old attributes are given out. `umount` asks for them."""
+"""Seconds before we give out the root's old attributes or usage, as `umount` asks for both."""
 MAX_CREATE_ATTEMPTS = 8
 
 
@@ -42,6 +42,8 @@ async def open_export(source: Source, options: Options) -> AsyncIterator[Mountab
 
 
 class FileOperations(NameHandlers):
+    _usage: Usage | None = None
+
     @handler
     async def getattr(self, number: int, ctx: RequestContext, /) -> EntryAttributes:
         inode = self._inodes[number]
@@ -88,8 +90,11 @@ class FileOperations(NameHandlers):
 
     @handler
     async def statfs(self, ctx: RequestContext, /) -> pyfuse3.StatvfsData:
-        usage = await self._client.usage(caller(ctx), self._inodes.root.handle)
-        return kernel_usage(usage, self._client.limits)
+        with trio.move_on_after(ROOT_TIMEOUT):
+            self._usage = await self._client.usage(caller(ctx), self._inodes.root.handle)
+        if self._usage is None:
+            raise OSError(errno.ETIMEDOUT, "the server does not answer; check that it is running")
+        return kernel_usage(self._usage, self._client.limits)
 
     @handler
     async def open(self, number: int, flags: int, ctx: RequestContext, /) -> FileInfo:
