@@ -56,7 +56,7 @@ async def _stopping_on_signals() -> AsyncIterator[None]:
     """Stop just the block, so that it still has its connections to clean up with."""
 
     async def watch(signals: AsyncIterator[int]) -> None:
-        raise click.exceptions.Exit(KILLED_BY + await anext(signals))
+        raise SystemExit(KILLED_BY + await anext(signals))
 
     # `nohup` and background jobs ignore these two, and that must hold.
     heeded = [n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]

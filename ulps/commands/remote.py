@@ -7,11 +7,10 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import NoReturn, Self
 
-from ..nfs.client import Client
 from ..nfs.connect import open_client
 from ..nfs.filesystem import Filesystem
 from ..nfs.paths import naming, path_below_export
-from ..nfs.session import open_session
+from ..nfs.session import Session, open_session
 from ..nfs.url import parse_source
 from ..pipeline import Consumer, read_to_end, write_behind
 from .places import Place
@@ -22,7 +21,7 @@ async def open_remote_place(url: str) -> AsyncIterator["RemotePlace"]:
     source = parse_source(url)
     async with open_client(source) as client, open_session(client) as session:
         filesystem = Filesystem(session, client.root)
-        yield RemotePlace(os.fsdecode(source.path), source.host, client, filesystem)
+        yield RemotePlace(os.fsdecode(source.path), source.host, session, filesystem)
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class RemotePlace(Place):
     """`path` is the server's own, and `filesystem` starts at the export."""
 
     host: str
-    client: Client
+    session: Session
     filesystem: Filesystem
 
     @property
@@ -57,7 +56,7 @@ class RemotePlace(Place):
         with self._inside() as path:
             file = await self.filesystem.open(path)
         async with file:
-            await read_to_end(pread, consume, size=size, step=self.client.limits.max_read)
+            await read_to_end(pread, consume, size=size, step=self.session.client.limits.max_read)
 
     @asynccontextmanager
     async def create(self, permissions: int) -> AsyncIterator[Consumer]:
@@ -67,9 +66,14 @@ class RemotePlace(Place):
 
         with self._inside() as path:
             file = await self.filesystem.open(path, "xb", permissions=permissions)
-        # After a failure the file stays open, as a commit would only wait and fail again.
-        async with write_behind(pwrite) as consume:
-            yield consume
+        try:
+            async with write_behind(pwrite) as consume:
+                yield consume
+        except BaseException:
+            # Committing a file that is about to be removed would only hold up the exit.
+            for written in self.session.written.values():
+                written.writer.discard()
+            raise
         with naming(self.label):
             await file.aclose()
 
@@ -104,4 +108,4 @@ class RemotePlace(Place):
     def _inside(self) -> Iterator[str]:
         """Yield the path from the export, and label any error."""
         with naming(self.label):
-            yield os.fsdecode(path_below_export(self.client, os.fsencode(self.path)))
+            yield os.fsdecode(path_below_export(self.session.client, os.fsencode(self.path)))

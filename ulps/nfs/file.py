@@ -54,6 +54,8 @@ class File:
                 raise os_error(errno.EINVAL)
             if count > MAX_OFFSET - offset:
                 count = MAX_OFFSET - offset
+            if (written := session.written.get(self._handle)) and written.writer.least_size:
+                return await written.writer.read(session.who, offset, count)
             return await read_range(session.client, session.who, self._handle, offset, count)
         except OSError as error:
             error.filename = self.name
@@ -124,11 +126,12 @@ class File:
 
     async def stat(self) -> os.stat_result:
         self._check_open()
-        client = self._session.client
+        session = self._session
         with naming(self.name):
             if self._written:
                 await self._written.writer.drain()
-            return stat_result(await client.getattr(self._session.who, self._handle), client.limits)
+            attributes = await session.client.getattr(session.who, self._handle)
+        return stat_result(session.corrected(self._handle, attributes), session.client.limits)
 
     async def fsync(self) -> None:
         """Return once everything written is on the server's stable storage."""

@@ -71,7 +71,7 @@ class Filesystem:
     async def stat(self, path: AnyPath, *, follow_symlinks: bool = True) -> os.stat_result:
         with self._about(path):
             node = await self._resolve(path, follow=follow_symlinks)
-        return stat_result(node.attributes, self._client.limits)
+        return stat_result(self._session.corrected(*node), self._client.limits)
 
     async def lstat(self, path: AnyPath) -> os.stat_result:
         return await self.stat(path, follow_symlinks=False)
@@ -186,7 +186,8 @@ class Filesystem:
             node = await self._resolve(source, follow=False)
             place = await self._place_for_link(destination)
             if node.attributes.type is FileType.DIRECTORY:
-                raise os_error(errno.EPERM)
+                taken = await self.exists(destination, follow_symlinks=False)
+                raise os_error(errno.EEXIST if taken else errno.EPERM)
             await self._client.link(self._who, node.handle, *place)
 
     async def chmod(self, path: AnyPath, mode: int) -> None:
@@ -272,7 +273,7 @@ class Filesystem:
 
     async def _settle(self, directory: Handle, name: bytes) -> None:
         """Commit an open file that is about to lose its name, so that closing it still works."""
-        if self._session.is_writing:
+        if self._session.written:
             # Removing a file is the cure for one that cannot be written, so it must go ahead.
             with suppress(OSError):
                 node = await self._client.lookup(self._who, directory, name)

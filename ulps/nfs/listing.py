@@ -13,7 +13,7 @@ MAX_RESTARTS = 3
 
 
 async def list_directory(client: Client, who: Credentials, directory: Handle) -> list[Entry]:
-    """Each name once, and each safe to join to a path."""
+    """Each name once, even if the server repeats some."""
     for _ in range(MAX_RESTARTS):
         try:
             return await _list_once(client, who, directory)
@@ -34,10 +34,6 @@ async def _list_once(client: Client, who: Credentials, directory: Handle) -> lis
             raise OSError(errno.EOVERFLOW, f"over {MAX_ENTRIES:,} entries; split the directory")
         cookies.add(cursor.cookie)
         page = await client.readdir(who, directory, cursor)
-        for entry in page.entries:
-            if entry.name in (b"", b".", b"..") or b"/" in entry.name or b"\0" in entry.name:
-                message = f"the server listed the impossible name {entry.name!r}; do not trust it"
-                raise OSError(errno.EPROTO, message)
-            entries[entry.name] = entry
+        entries.update((entry.name, entry) for entry in page.entries)
         cursor = page.following
     return list(entries.values())

@@ -53,7 +53,7 @@ async def open_node(
     await check_access(session, node, mode)
     if empties:
         await session.set_attributes(node.handle, NewAttributes(size=0))
-    return node.handle, 0 if empties else node.attributes.size
+    return node.handle, 0 if empties else session.corrected(*node).size
 
 
 async def check_access(session: Session, node: Node, mode: Mode) -> None:

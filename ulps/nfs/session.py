@@ -10,7 +10,7 @@ from rdma.nurseries import open_background_nursery
 
 from ..rpc.credentials import Credentials
 from .client import Client
-from .model import Handle, NewAttributes
+from .model import Attributes, Handle, NewAttributes
 from .paths import AnyPath, naming
 from .writeback import FileWriter, Writeback
 
@@ -32,17 +32,13 @@ class Session:
         self.who = Credentials.of_this_process()
         self.closed = False
         self._writeback = Writeback(client, nursery)
-        self._written: dict[Handle, WrittenFile] = {}
-
-    @property
-    def is_writing(self) -> bool:
-        return bool(self._written)
+        self.written: dict[Handle, WrittenFile] = {}
 
     def begin_writing(self, handle: Handle, name: AnyPath) -> WrittenFile:
-        if handle not in self._written:
-            self._written[handle] = WrittenFile(handle, name, self._writeback.open(handle))
-        self._written[handle].opens += 1
-        return self._written[handle]
+        if handle not in self.written:
+            self.written[handle] = WrittenFile(handle, name, self._writeback.open(handle))
+        self.written[handle].opens += 1
+        return self.written[handle]
 
     async def end_writing(self, file: WrittenFile, *, commit: bool) -> None:
         """If this is cancelled, or does not commit, the session's end commits instead."""
@@ -57,7 +53,7 @@ class Session:
             file.opens -= 1
             if not file.opens and (answered or file.writer.clean):
                 file.writer.discard()
-                del self._written[file.handle]
+                del self.written[file.handle]
 
     async def write_stably(self, handle: Handle, name: AnyPath, data: memoryview) -> None:
         """Write from offset 0. A small file takes one round trip, as nothing drains first."""
@@ -71,8 +67,13 @@ class Session:
 
     async def settle(self, handle: Handle) -> None:
         """Commit a file's writes, so that no resend can undo what happens to it next."""
-        if handle in self._written:
-            await self._written[handle].writer.commit()
+        if handle in self.written:
+            await self.written[handle].writer.commit()
+
+    def corrected(self, handle: Handle, attributes: Attributes) -> Attributes:
+        """A server that has restarted reports too small a size until the writes are resent."""
+        least_size = self.written[handle].writer.least_size if handle in self.written else 0
+        return attributes._replace(size=max(attributes.size, least_size))
 
     async def set_attributes(self, handle: Handle, new: NewAttributes) -> None:
         await self.settle(handle)
@@ -90,7 +91,7 @@ class Session:
                 failures.append(error)
 
         async with trio.open_nursery() as nursery:
-            for file in self._written.values():
+            for file in self.written.values():
                 nursery.start_soon(commit, file)
         if failures:
             raise failures[0]

@@ -19,6 +19,7 @@ from ..rpc.credentials import Credentials
 from .client import Client
 from .errors import NfsError, Status, error_for
 from .model import MAX_TRANSFER, Change, Handle, Stability
+from .transfer import read_range
 
 MAX_HELD = 48 << 20
 """Bytes kept for all of a client's files, acknowledged or not."""
@@ -103,6 +104,8 @@ class FileWriter:
         self._client = writeback.client
         self._handle = handle
         self._on_change = on_change or (lambda change: None)
+        self.least_size = 0
+        """The size that the unstable writes imply, though the server may have forgotten them."""
         # A write passes through these four in turn.
         self._queued: deque[_Write] = deque()
         self._in_flight: list[_Write] = []
@@ -151,6 +154,21 @@ class FileWriter:
             self._raise_failure_after(known)
             self._enqueue(who, offset + start, view[start : start + step])
             self._advance()
+
+    async def read(self, who: Credentials, offset: int, count: int) -> bytes:
+        """Like `read_range`, but it sees every acknowledged write, even a forgotten one."""
+        end = min(offset + count, self.least_size)
+        held = chain(self._committing, self._unstable, self._in_flight, self._queued)
+        patches = [w for w in held if w.offset < end and offset < w.end and w.was_acknowledged]
+        data = await read_range(self._client, who, self._handle, offset, count)
+        if not patches and offset + len(data) >= end:
+            return data
+        patched = bytearray(data).ljust(end - offset, b"\0")
+        for write in sorted(patches, key=attrgetter("number")):
+            start, stop = max(write.offset, offset), min(write.end, end)
+            part = write.data[start - write.offset : stop - write.offset]
+            patched[start - offset : stop - offset] = part
+        return bytes(patched)
 
     async def drain(self) -> None:
         """Wait until the server has acknowledged everything queued so far."""
@@ -222,6 +240,8 @@ class FileWriter:
             self._writeback.nursery.start_soon(self._send, self._in_flight[-1])
         if not (self._unstable or self._committing):
             self._stable_through = self._acknowledged_through()
+            if self.idle:
+                self._resends = self.least_size = 0
         if self._unstable and not (self._committing or self._must_resend):
             self._writeback._committable.add(self)
             if self._stable_through < self._commit_through <= self._acknowledged_through():
@@ -264,13 +284,17 @@ class FileWriter:
             stable, verifiers = await self._send_whole(write, self._stability_for(write))
         except OSError as error:
             self._fail(error, [write])
+        except trio.Cancelled:
+            self._fail(_closed_error(), [write])
+            raise
         else:
             if not write.discarded:
                 self._keep(write, stable, verifiers)
-        self._in_flight.remove(write)
-        self._writeback._account(unacknowledged=-cost)
-        self._advance()
-        self._progress.unpark_all()
+        finally:
+            self._in_flight.remove(write)
+            self._writeback._account(unacknowledged=-cost)
+            self._advance()
+            self._progress.unpark_all()
 
     async def _send_whole(self, write: _Write, stability: Stability) -> tuple[bool, set[bytes]]:
         """Return whether all of `write` is stable, and the verifiers that came back."""
@@ -295,6 +319,7 @@ class FileWriter:
         self._verifier = verifiers.pop()
         self._must_resend |= bool(verifiers)
         write.was_acknowledged = True
+        self.least_size = max(self.least_size, write.end)
         self._unstable.append(write)
         self._writeback._account(uncommitted=_cost([write]))
 
@@ -313,16 +338,20 @@ class FileWriter:
             # A second COMMIT might succeed though the data is gone, so there is none.
             self._fail(error, writes)
             self._stable_through = through
+        except trio.Cancelled:
+            self._fail(_closed_error(), writes)
+            raise
         else:
             self._on_change(change)
             if verifier == expected or writes[0].discarded:
                 self._stable_through, self._resends = through, 0
             else:
                 self._unstable, writes, self._must_resend = writes + self._unstable, [], True
-        self._committing = []
-        self._writeback._account(uncommitted=-_cost(writes))
-        self._advance()
-        self._progress.unpark_all()
+        finally:
+            self._committing = []
+            self._writeback._account(uncommitted=-_cost(writes))
+            self._advance()
+            self._progress.unpark_all()
 
     def _fail(self, error: OSError, writes: list[_Write]) -> None:
         if writes[0].discarded:
@@ -338,6 +367,10 @@ class FileWriter:
     def _drop_queued(self) -> None:
         self._writeback._account(unacknowledged=-_cost(self._queued))
         self._queued.clear()
+
+
+def _closed_error() -> OSError:
+    return OSError(errno.ECANCELED, "the client was closed before the data was stable")
 
 
 def _copy_of(error: OSError) -> OSError:
