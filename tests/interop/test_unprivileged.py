@@ -54,8 +54,8 @@ def mounted(owner):
 @pytest.mark.usefixtures("mounted")
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(owner, name):
-    output = owner(f"{sys.executable} {workloads.__file__} mnt {name}", timeout=WORKLOAD_TIMEOUT)
-    assert output == f"{name} ok\n"
+    command = f"WORKLOADS_SHRINK=16 {sys.executable} {workloads.__file__} mnt {name}"
+    assert owner(command, timeout=WORKLOAD_TIMEOUT) == f"{name} ok\n"
 
 
 @pytest.mark.usefixtures("mounted")

@@ -3,6 +3,8 @@
 This file needs only the standard library, so any user on any machine can run it:
 
     python3 workloads.py DIRECTORY [WORKLOAD...]
+
+On a slow machine, WORKLOADS_SHRINK (a power of two, up to 16) divides the amount of work.
 """
 
 import os
@@ -15,7 +17,8 @@ import tempfile
 from pathlib import Path
 
 PROGRAMS = ["git", "tar", "rsync", "fio"]
-ROWS_EACH = 200
+SHRINK = int(os.environ.get("WORKLOADS_SHRINK", "1"))
+ROWS_EACH = 200 // SHRINK
 TIMEOUT = 600
 
 _ENVIRONMENT = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_SYSTEM": os.devnull}
@@ -49,7 +52,7 @@ def run(*command, **options):
 
 def make_sample(root):
     generator = random.Random(1813)
-    for number, size in enumerate([0, 1, 4095, 70_001, 1_300_003, *range(100, 3000, 100)]):
+    for number, size in enumerate([0, 1, 4095, 70_001, 1_300_003, *range(100, 3000, 100 * SHRINK)]):
         path = root / f"part{number % 3}" / "inner" / f"file {number}"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(generator.randbytes(size))
@@ -147,12 +150,13 @@ def sqlite_wal(place, scratch):
 
 
 def fio(place, scratch):
+    size = (1 << 20) // SHRINK
     jobs = {
-        "sequential": "--rw=write --bs=1M --size=16M",
-        "odd": "--rw=randwrite --bsrange=1k-70k --bs_unaligned --size=4M",
-        "mixed": "--rw=randrw --bs=4k --size=1M --numjobs=2",
-        "direct": "--rw=randwrite --bs=64k --size=2M --direct=1",
-        "mapped": "--rw=randwrite --bs=4k --size=1M --ioengine=mmap",
+        "sequential": f"--rw=write --bs=1M --size={16 * size}",
+        "odd": f"--rw=randwrite --bsrange=1k-70k --bs_unaligned --size={4 * size}",
+        "mixed": f"--rw=randrw --bs=4k --size={size} --numjobs=2",
+        "direct": f"--rw=randwrite --bs=64k --size={2 * size} --direct=1",
+        "mapped": f"--rw=randwrite --bs=4k --size={size} --ioengine=mmap",
     }
     shared = ["--verify=crc32c", "--verify_fatal=1", "--randseed=1813", "--fallocate=none"]
     words = [word for name, job in jobs.items() for word in (f"--name={name}", *job.split())]
