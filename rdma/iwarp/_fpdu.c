@@ -38,7 +38,11 @@ typedef struct {
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static size_t padded_size(size_t ulpdu_length) { return (LENGTH_SIZE + ulpdu_length + 3) & ~3u; }
-static size_t header_size(uint64_t control) { return control & TAGGED ? TAGGED_SIZE : UNTAGGED_SIZE; }
+
+static size_t header_size(uint64_t control)
+{
+    return control & TAGGED ? TAGGED_SIZE : UNTAGGED_SIZE;
+}
 
 static inline uint64_t get(const uint8_t *at, int size)
 {
@@ -108,7 +112,8 @@ static uint8_t *cursor_take(Cursor *cursor, size_t *size)
             refuse(PyExc_ValueError, "the buffers are too short");
             return NULL;
         }
-        PyObject *piece = several ? PyTuple_GetItem(cursor->buffers, cursor->next) : cursor->buffers;
+        PyObject *piece =
+            several ? PyTuple_GetItem(cursor->buffers, cursor->next) : cursor->buffers;
         cursor->next++;
         /* Other types could run Python code, and so change what is being worked on. */
         if (!PyBytes_CheckExact(piece) && !PyMemoryView_Check(piece)) {
@@ -469,15 +474,19 @@ static void stream_dealloc(PyObject *self)
     Py_DECREF(type);
 }
 
-static PyObject *crc32c(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *crc32c_by_each_method(PyObject *Py_UNUSED(module), PyObject *data)
 {
     Py_buffer view;
-    int portable = 0;
-    if (!PyArg_ParseTuple(args, "y*|p", &view, &portable))
+    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
         return NULL;
-    uint32_t crc = ~(portable ? crc_portable : crc_update)(CRC_START, view.buf, view.len);
+    PyObject *results = PyList_New(crc_method_count);
+    for (int i = 0; results && i < crc_method_count; i++) {
+        PyObject *crc = PyLong_FromUnsignedLong(~crc_methods[i](CRC_START, view.buf, view.len));
+        if (!crc || PyList_SetItem(results, i, crc) < 0)
+            Py_CLEAR(results);
+    }
     PyBuffer_Release(&view);
-    return PyLong_FromUnsignedLong(crc);
+    return results;
 }
 
 static PyMethodDef transmitter_methods[] = {
@@ -492,7 +501,10 @@ static PyMethodDef receiver_methods[] = {
     {0},
 };
 
-static PyMethodDef functions[] = {{"crc32c", crc32c, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"crc32c_by_each_method", crc32c_by_each_method, METH_O, NULL},
+    {0},
+};
 
 static bool add_type(PyObject *module, const char *name, PyMethodDef *methods)
 {

@@ -25,14 +25,22 @@ static uint32_t crc_portable(uint32_t crc, const uint8_t *data, size_t size)
     return crc;
 }
 
-static uint32_t (*crc_update)(uint32_t, const uint8_t *, size_t) = crc_portable;
+/* The methods that this processor can run, slowest first, and the last of them. */
+typedef uint32_t (*CrcMethod)(uint32_t, const uint8_t *, size_t);
+static CrcMethod crc_methods[3], crc_update;
+static int crc_method_count;
+
+static uint32_t times_x(uint32_t crc) { return crc >> 1 ^ (crc & 1 ? CRC_POLYNOMIAL : 0); }
 
 #if defined(__x86_64__) && defined(__GNUC__)
-#include <nmmintrin.h>
+#include <immintrin.h>
 #define CRC_TARGET __attribute__((target("sse4.2")))
 #define CRC_AVAILABLE() __builtin_cpu_supports("sse4.2")
 #define CRC_WORD _mm_crc32_u64
 #define CRC_BYTE _mm_crc32_u8
+#if __GNUC__ >= 9 || __clang_major__ >= 9
+#define CRC_FOLDING
+#endif
 #elif defined(__AARCH64EL__) && defined(__GNUC__) && defined(__linux__)
 #include <sys/auxv.h>
 #ifdef __clang__
@@ -106,20 +114,67 @@ CRC_TARGET static void fill_lane_shifts(void)
 }
 #endif
 
+#ifdef CRC_FOLDING
+/* Carry-less multiplication moves a block forward onto the next without changing the CRC. */
+enum { FOLD_VECTORS = 4, FOLD_SIZE = 64 * FOLD_VECTORS, MIN_FOLDED = 1024 };
+static uint32_t fold_factors[2];
+
+static uint32_t power_of_x(int exponent)
+{
+    uint32_t power = 0x80000000u;
+    while (exponent--)
+        power = times_x(power);
+    return power;
+}
+
+__attribute__((target("sse4.2,avx512f,vpclmulqdq")))
+static uint32_t crc_folding(uint32_t crc, const uint8_t *data, size_t size)
+{
+    if (size < MIN_FOLDED)
+        return crc_hardware(crc, data, size);
+    __m512i factors = _mm512_broadcast_i32x4(_mm_set_epi64x(fold_factors[1], fold_factors[0]));
+    __m512i block[FOLD_VECTORS];
+    for (int i = 0; i < FOLD_VECTORS; i++)
+        block[i] = _mm512_loadu_si512(data + 64 * i);
+    block[0] = _mm512_xor_si512(block[0], _mm512_maskz_set1_epi32(1, (int)crc));
+    while (data += FOLD_SIZE, (size -= FOLD_SIZE) >= FOLD_SIZE)
+        for (int i = 0; i < FOLD_VECTORS; i++)
+            block[i] = _mm512_clmulepi64_epi128(block[i], factors, 0x00)
+                       ^ _mm512_clmulepi64_epi128(block[i], factors, 0x11)
+                       ^ _mm512_loadu_si512(data + 64 * i);
+    uint8_t folded[FOLD_SIZE];
+    for (int i = 0; i < FOLD_VECTORS; i++)
+        _mm512_storeu_si512(folded + 64 * i, block[i]);
+    _mm256_zeroupper();
+    return crc_hardware(crc_hardware(0, folded, FOLD_SIZE), data, size);
+}
+#endif
+
 static void crc_initialize(void)
 {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
         for (int bit = 1; bit <= 64; bit++) {
-            crc = crc >> 1 ^ (crc & 1 ? CRC_POLYNOMIAL : 0);
+            crc = times_x(crc);
             if (bit % 8 == 0)
                 crc_table[bit / 8 - 1][byte] = crc;
         }
     }
+    crc_method_count = 0;
+    crc_methods[crc_method_count++] = crc_portable;
 #ifdef CRC_TARGET
     if (CRC_AVAILABLE()) {
         fill_lane_shifts();
-        crc_update = crc_hardware;
+        crc_methods[crc_method_count++] = crc_hardware;
     }
 #endif
+#ifdef CRC_FOLDING
+    if (CRC_AVAILABLE() && __builtin_cpu_supports("avx512f")
+        && __builtin_cpu_supports("vpclmulqdq")) {
+        fold_factors[0] = power_of_x(8 * FOLD_SIZE + 31);
+        fold_factors[1] = power_of_x(8 * FOLD_SIZE - 33);
+        crc_methods[crc_method_count++] = crc_folding;
+    }
+#endif
+    crc_update = crc_methods[crc_method_count - 1];
 }

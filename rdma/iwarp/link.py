@@ -108,4 +108,5 @@ class Link:
 
     def close(self) -> None:
         close_socket(self.connection)
+        del self.receiver, self._transmitter  # a megabyte, which should not await the collector
         self.finished.set()

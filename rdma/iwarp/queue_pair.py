@@ -109,6 +109,7 @@ class IwarpQueuePair(SoftwareQueuePair):
         finally:
             self.close()
             self._link.close()
+            del self._place
 
     async def _nudge(self) -> None:
         """Linux can overlook FPDUs that come very soon after its reply, until more bytes come."""

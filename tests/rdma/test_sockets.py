@@ -14,6 +14,7 @@ import rdma
 from rdma import Address
 from rdma.sockets import accept_tcp, address_of, close_socket, connect_tcp, listen_tcp, resolve
 from tests.rdma.pairs import End
+from tests.support import CHECKOUT
 from tests.support.commands import run
 
 
@@ -113,3 +114,8 @@ async def main():
 trio.run(main)
 """
     assert run(sys.executable, "-c", script).stdout == "True False\n"
+
+
+def test_the_manuals_example_runs():
+    example = (CHECKOUT / "docs/verbs.md").read_text().split("```")[1].removeprefix("python")
+    assert run(sys.executable, "-c", example).stdout == "hello\n"

@@ -167,3 +167,17 @@ async def test_connections_outlive_cancellation_for_shielded_cleanup(fabric):
                 await exercise(*ends, 100_000)
                 cleaned = True
     assert cleaned
+
+
+async def test_exception_from_a_handler_ends_the_block(fabric):
+    def broken(completion):
+        raise OSError(errno.EIO, "from the handler")
+
+    async def converse():
+        async with fabric.open() as device:
+            client, _ = await join(End(device, handler=broken), End(device), fabric.host)
+            client.queue_pair.post_write(b"", 0, 0)
+            await trio.sleep_forever()
+
+    with pytest.raises(OSError, match="from the handler"):
+        await converse()

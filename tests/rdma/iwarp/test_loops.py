@@ -107,13 +107,12 @@ def test_both_judge_a_doubtful_stream_alike(crc, stream, cut):
     assert received(c_loop(), crc, stream, cut) == received(twin, crc, stream, cut)
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_crc_matches_the_library_at_every_length_and_alignment(portable):
-    crc32c = c_loop().crc32c
-    assert crc32c(bytes(32), portable) == 0x8A9136AA  # RFC 3720, appendix B.4
+def test_crc_matches_the_library_at_every_length_and_alignment():
+    crcs = c_loop().crc32c_by_each_method
+    assert set(crcs(bytes(32))) == {0x8A9136AA}  # RFC 3720, appendix B.4
     for size in [*range(1700), *range(6100, 8000, 7), 65536, 700_001]:
         view = memoryview(DATA)[size % 67 : size % 67 + size]
-        assert crc32c(view, portable) == google_crc32c.value(bytes(view))
+        assert set(crcs(view)) == {google_crc32c.value(bytes(view))}
 
 
 def test_most_borrowed_pieces_that_a_batch_can_hold():
