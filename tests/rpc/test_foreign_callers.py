@@ -125,6 +125,12 @@ async def test_unusable_chunks_draw_an_error_and_keep_their_credit(caller):
     assert (await caller.call(call))[2] == echo_reply(small)
 
 
+async def test_a_segment_that_wraps_the_address_space_draws_an_error(caller):
+    source = caller.segment(DATA)
+    reads = [ReadSegment(0, source._replace(address=2**64 - 1)), ReadSegment(48, source)]
+    assert await caller.call(b"", Kind.NOMSG, reads) == words(ERR_CHUNK)
+
+
 async def test_another_version_draws_the_range_that_works(caller):
     assert await caller.exchange(words(9, 2, 1, 0, 0, 0, 0)) == words(9, 2, 64, 4, ERR_VERS, 1, 1)
 

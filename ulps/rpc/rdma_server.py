@@ -213,6 +213,8 @@ def _assembly(
     kind: int, inline: memoryview, reads: list[ReadSegment]
 ) -> Iterator[memoryview | bytes | Segment]:
     """The pieces of a call, in order: bytes at hand, and segments to read."""
+    if any(target.address + target.length > 1 << 64 for _, target in reads):
+        raise _ChunkError("a Read segment runs past the end of the address space")
     chunks = [
         (position, [read.target for read in group])
         for position, group in itertools.groupby(reads, lambda read: read.position)
