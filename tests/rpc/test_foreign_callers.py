@@ -144,6 +144,27 @@ async def test_garbage_over_rdma_closes_that_connection_only(rdma_echo, caller, 
     assert rdma_echo.connections == 2
 
 
+@pytest.mark.parametrize("stage", ["fetch", "answer"])
+async def test_an_internal_error_closes_that_connection_only(rdma_echo, caller, monkeypatch, stage):
+    def fail(*_):
+        raise MemoryError
+
+    message = Message()
+    HEADER.encode(Header(9, 1, 1, Kind.NOMSG), message)
+    source = caller.segment(echo_call(Parcel(b"", b"", 0)))
+    CHUNKS.encode(Chunks([ReadSegment(0, source)], [], None), message)
+    async with rdma_echo.client() as rpc:
+        with monkeypatch.context() as patch:
+            if stage == "fetch":
+                patch.setattr(rdma_echo.service.pool, "take", fail)
+            else:
+                patch.setattr(rdma_echo.service, "answer", fail)
+            caller.queue_pair.post_send(message)
+            await caller.queue_pair.wait_closed()
+        assert (await rpc.call(ECHO, NOBODY, Parcel(b"", b"", 4))).after == 4
+    assert rdma_echo.connections == 2
+
+
 async def over_tcp(server, data, answer_size=None):
     """What comes back: `answer_size` bytes, or all until the server hangs up."""
     received = b""

@@ -234,7 +234,10 @@ class Responder(ABC):
             and self.unsent < MAX_UNSENT
         ):
             self.active += 1
-            self._begin(self._waiting.popleft())
+            try:
+                self._begin(self._waiting.popleft())
+            except Exception:
+                self._abort_after_bug()
         self._admitting = False
 
     def _abort(self, reason: object) -> None:
@@ -242,8 +245,16 @@ class Responder(ABC):
         self._waiting.clear()
         self._close()
 
+    def _abort_after_bug(self) -> None:
+        """Calls start in completion handlers, where raising would stop every connection."""
+        log.exception("a call from %s could not be served", self._host)
+        self._abort("internal error")
+
     def _execute(self, request: Request) -> None:
-        inline.start(self._nursery, self._respond(request))
+        try:
+            inline.start(self._nursery, self._respond(request))
+        except Exception:
+            self._abort_after_bug()
 
     async def _respond(self, request: Request) -> None:
         try:
