@@ -94,10 +94,15 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
     ) -> bytes:
         try:
             mpa.check_private_data(private_data)
-            return await self._initiate(self.check_idle(queue_pair), connection, private_data)
+            theirs = await self._initiate(self.check_idle(queue_pair), connection, private_data)
         except BaseException:
             close_socket(connection)
             raise
+        # From here on the socket is the queue pair's to close.
+        if queue_pair.error:
+            await queue_pair.disconnect()  # lets the Terminate out
+            raise queue_pair.error
+        return theirs
 
     async def _initiate(
         self, queue_pair: IwarpQueuePair, connection: socket.socket, private_data: bytes
@@ -122,9 +127,6 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
             raise
         terms = mpa.settle(request, reply, queue_pair.read_depth, initiator=True)
         queue_pair.establish(handshake, terms, self.options.max_fpdu)
-        if queue_pair.error:
-            await queue_pair.disconnect()  # lets the Terminate out
-            raise queue_pair.error
         return reply.private_data
 
 

@@ -184,6 +184,20 @@ async def test_peer_that_is_not_iwarp_is_explained(device, raw, reply, hang_up, 
     assert await end.failure() is error
 
 
+async def test_cancelling_a_connect_that_is_terminating_spares_the_device(device, raw):
+    [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    async with listener, trio.open_nursery() as nursery:
+        nursery.start_soon(rdma.connect, End(device).queue_pair, *listener.socket.getsockname())
+        peer = RawPeer(await listener.accept())
+        await peer.read_mpa_frame()
+        await peer.send(mpa_frame(REPLY, CRC | ENHANCED, 2, depths(1, 1000)))
+        await peer.read_until_terminate()
+        nursery.cancel_scope.cancel()
+    async with peer.stream:
+        _, end, _ = await raw.connect()
+        assert end.queue_pair.state is rdma.QueuePairState.CONNECTED
+
+
 async def test_idle_and_garbage_connections_do_not_hold_up_a_listener(device, raw):
     async with await rdma.listen(device, "127.0.0.1", 0) as listener:
         idlers = [await raw.dial(listener) for _ in range(MAX_HANDSHAKES + 1)]
