@@ -117,8 +117,7 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
             if queue_pair.state is not QueuePairState.CONNECTING:
                 raise _closed_meanwhile(peer)
             if reply.rejected:
-                message = f"{peer} rejected the RDMA connection; its log may say why"
-                raise RejectedError(message, reply.private_data)
+                raise _rejection(peer, reply.private_data)
         except OSError as error:
             queue_pair.fail(error)
             raise
@@ -128,6 +127,14 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
         terms = mpa.settle(request, reply, queue_pair.read_depth, initiator=True)
         queue_pair.establish(handshake, terms, self.options.max_fpdu)
         return reply.private_data
+
+
+def _rejection(peer: Address, private_data: bytes) -> RejectedError:
+    """Private data is quoted only if it is plain text, as other listeners send binary."""
+    text = private_data.decode("latin-1")
+    readable = text.strip() and text.isascii() and text.isprintable()
+    reason = f': "{text}"' if readable else "; its log may say why"
+    return RejectedError(f"{peer} rejected the RDMA connection{reason}", private_data)
 
 
 def _closed_meanwhile(peer: Address) -> RdmaError:

@@ -173,6 +173,9 @@ async def test_read_without_any_depth_fails_rather_than_hangs(raw):
         (mpa_frame(REPLY, private=bytes(513)), False, errno.EPROTO, "513 bytes"),
         (mpa_frame(REPLY, ENHANCED, 2, b"x"), False, errno.EPROTO, "read depths"),
         (mpa_frame(REPLY, REJECT | ENHANCED, 2), False, errno.ECONNREFUSED, "rejected"),
+        (mpa_frame(REPLY, REJECT, 1, b"too busy"), False, errno.ECONNREFUSED, ': "too busy"$'),
+        (mpa_frame(REPLY, REJECT, 1, b"a\x1b[2J"), False, errno.ECONNREFUSED, "may say why$"),
+        (mpa_frame(REPLY, REJECT, 1, b"\xf6\xab"), False, errno.ECONNREFUSED, "may say why$"),
     ],
 )
 async def test_peer_that_is_not_iwarp_is_explained(device, raw, reply, hang_up, code, words):
