@@ -5,6 +5,7 @@ import random
 import re
 import sys
 import zipfile
+from urllib.parse import quote
 
 import pytest
 
@@ -49,7 +50,7 @@ def installed(request, clone, tmp_path):
     if request.param == "wheel":
         url = request.getfixturevalue("wheel").as_uri()
     else:
-        url = f"git+{clone.as_uri()}"
+        url = f"git+file://localhost{quote(str(clone))}"  # pip 23 insists on a host
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", venv)
     pip = [venv / "bin/pip", "install", "--constraint", clone / "constraints.txt"]
