@@ -36,6 +36,7 @@ GATED_ECHO = Procedure(PROGRAM, 1, 2, PARCEL, PARCEL)
 GATED_COUNT = Procedure(PROGRAM, 1, 3, NOTHING, WORD, idempotent=False)
 CRASH = Procedure(PROGRAM, 1, 4, NOTHING, NOTHING)
 WHO = Procedure(PROGRAM, 1, 5, NOTHING, Codec(xdr.Array(xdr.U32, 32)))
+GATED_OVERWRITE = Procedure(PROGRAM, 1, 6, NOTHING, WORD, overwrites=True)
 
 
 class WatchedService(Service):
@@ -59,6 +60,7 @@ class EchoServer:
             ECHO: self.echo,
             GATED_ECHO: self.gated_echo,
             GATED_COUNT: self.gated_count,
+            GATED_OVERWRITE: self.gated_count,
             CRASH: self.crash,
             WHO: self.who,
         }

@@ -13,7 +13,17 @@ from ulps.rpc.credentials import NOBODY, Credentials
 from ulps.rpc.messages import NOTHING
 from ulps.rpc.rdma_wire import INLINE_SIZE
 
-from .conftest import CRASH, ECHO, GATED_COUNT, GATED_ECHO, LONG_ECHO, MIB, WHO, Parcel
+from .conftest import (
+    CRASH,
+    ECHO,
+    GATED_COUNT,
+    GATED_ECHO,
+    GATED_OVERWRITE,
+    LONG_ECHO,
+    MIB,
+    WHO,
+    Parcel,
+)
 
 DATA = random.Random(0).randbytes(MIB)
 SMALL = Parcel(b"a", b"bc", 7)
@@ -133,6 +143,19 @@ async def test_a_call_that_is_sent_again_runs_once(echo):
             await echo.service.calls.acquire()
         echo.gate.set()
     assert (echo.count, echo.connections) == (1, 2)
+
+
+async def test_a_write_that_is_sent_again_does_not_overtake_the_first(echo):
+    async with echo.client() as rpc, trio.open_nursery() as callers:
+        callers.start_soon(rpc.call, GATED_OVERWRITE, NOBODY, None)
+        await echo.arrivals.acquire()
+        echo.cut_connections()
+        for _ in range(2):
+            await echo.service.calls.acquire()
+        await wait_all_tasks_blocked()
+        running = echo.count
+        echo.gate.set()
+    assert (running, echo.count) == (1, 2)
 
 
 async def test_silence_ends_in_a_timeout_and_the_client_recovers(echo):

@@ -122,6 +122,8 @@ class Procedure(Generic[A, R]):
     reply_size: int = SMALL_REPLY
     """The longest reply, less any payload that the caller announces."""
     idempotent: bool = True
+    overwrites: bool = False
+    """A copy that is sent again must not overtake the first, which could then undo later calls."""
 
 
 @functools.lru_cache(maxsize=256)

@@ -111,6 +111,7 @@ class Service:
             for procedure, handler in program.handlers.items()
         }
         self._remembered: OrderedDict[tuple[str, bytes], _RememberedReply] = OrderedDict()
+        self._overwriting: dict[tuple[str, int], trio.Event] = {}
 
     async def answer(self, request: Request, host: str) -> Message:
         """Run a call. Raises `XdrError` if it is no call at all."""
@@ -130,6 +131,8 @@ class Service:
         entry = self._table.get(call[3:6])
         if entry is None:
             return self._unavailable(call)
+        if entry[0].overwrites:
+            return await self._run_in_turn((host, call.xid), request, call, at, *entry)
         if entry[0].idempotent or len(request.message) > MAX_REMEMBERED_CALL_SIZE:
             return await self._run(request, call, at, *entry)
 
@@ -151,6 +154,20 @@ class Service:
         finally:
             remembered.ready.set()
         return remembered.reply
+
+    async def _run_in_turn(self, key: tuple[str, int], *arguments: Any) -> Message:
+        """Wait for any earlier copy of the call, which a lost connection may have left running."""
+        earlier = self._overwriting.get(key)
+        done = self._overwriting[key] = trio.Event()
+        try:
+            if earlier is not None:
+                await inline.detach()
+                await earlier.wait()
+            return await self._run(*arguments)
+        finally:
+            done.set()
+            if self._overwriting.get(key) is done:
+                del self._overwriting[key]
 
     async def _run(
         self,

@@ -347,12 +347,15 @@ def _procedure(
     *,
     reply_size: int = SMALL_REPLY,
     idempotent: bool = True,
+    overwrites: bool = False,
 ) -> Procedure[A, Reply[R]]:
     declared, empty = failure
     reply: Codec[Reply[R]] = Codec(
         Union({Status.OK: results.declaration}, default=declaration_of(declared))
     )
-    procedure = Procedure(PROGRAM, VERSION, number, arguments, reply, reply_size, idempotent)
+    procedure = Procedure(
+        PROGRAM, VERSION, number, arguments, reply, reply_size, idempotent, overwrites
+    )
     EMPTY_FAILURES[procedure] = empty
     return procedure
 
@@ -374,7 +377,7 @@ READLINK = _procedure(
     5, _HANDLE, Codec(ReadlinkResults), _WITH_ATTRIBUTES, reply_size=MAX_PATH + SMALL_REPLY
 )
 READ = _procedure(6, Codec(Range), Codec(ReadResults), _WITH_ATTRIBUTES)
-WRITE = _procedure(7, Codec(WriteArguments), _WRITTEN, _WITH_CHANGE)
+WRITE = _procedure(7, Codec(WriteArguments), _WRITTEN, _WITH_CHANGE, overwrites=True)
 CREATE = _procedure(8, Codec(CreateArguments), _CREATED, _WITH_CHANGE, idempotent=False)
 MKDIR = _procedure(9, Codec(MkdirArguments), _CREATED, _WITH_CHANGE, idempotent=False)
 SYMLINK = _procedure(10, Codec(SymlinkArguments), _CREATED, _WITH_CHANGE, idempotent=False)
