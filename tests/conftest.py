@@ -1,6 +1,5 @@
 """Fixtures and settings for every suite."""
 
-import importlib
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.commands import Server
 from tests.support.transports import TRANSPORTS, address_of, nfs_url
+from ulps.targets import serve_directory
 
 # These take minutes, and root or a package index. They run when named on the command line.
 collect_ignore = ["interop", "test_packaging.py"]
@@ -64,7 +64,7 @@ class Served:
 async def served(nursery, export, transport, tmp_path):
     """`export`, served by this process over each transport, with root not squashed."""
     serve = partial(
-        importlib.import_module("ulps.targets").serve_directory,
+        serve_directory,
         listen=["127.0.0.1:0"],
         state_dir=tmp_path / "state",
         no_root_squash=True,

@@ -2,12 +2,12 @@
 
 import errno
 import shutil
-from contextlib import contextmanager
 
 import pytest
 
 import ulps
 from tests.interop.links import SIW, link_for
+from tests.mount.mounts import mounted
 from tests.support.commands import ULPS, run, run_ulps
 from tests.support.requirements import require_fuse
 from tests.support.transports import nfs_url
@@ -34,17 +34,6 @@ def url_of(transport):
     )
 
 
-@contextmanager
-def mounted(url, mountpoint):
-    require_fuse()
-    mountpoint.mkdir(exist_ok=True)
-    run_ulps("mount", url, mountpoint)
-    try:
-        yield mountpoint
-    finally:
-        run("fusermount3", "-uz", mountpoint)
-
-
 def test_cp_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_path):
     run_ulps("cp", "-r", tree, url_of("tree"), timeout=COPY_TIMEOUT)
     linux.run(f"diff -r --no-dereference {guest_tree} {EXPORT}/tree")
@@ -53,10 +42,12 @@ def test_cp_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_pat
 
 
 def test_mount_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_path):
-    with mounted(url_of(), tmp_path / "mnt") as mountpoint:
+    require_fuse()
+    mountpoint = tmp_path / "mnt"
+    with mounted(url_of(), mountpoint):
         run("cp", "-r", tree, mountpoint / "tree", timeout=COPY_TIMEOUT)
     linux.run(f"diff -r --no-dereference {guest_tree} {EXPORT}/tree")
-    with mounted(url_of(), tmp_path / "mnt") as mountpoint:
+    with mounted(url_of(), mountpoint):
         assert describe(mountpoint / "tree") == describe(tree)
         shutil.rmtree(mountpoint / "tree")
     assert linux.run(f"ls -A {EXPORT}") == ""

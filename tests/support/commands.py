@@ -100,6 +100,7 @@ class Server:
                 self.process.send_signal(signal.SIGCONT)
                 self.stop()
                 sys.stderr.write(self.log)  # pytest shows it beside a failure
+                assert "internal error" not in self.log
 
     @property
     def address(self):
