@@ -1,5 +1,6 @@
 """The work. Each load returns its figures by label, after checking the data outside the timing."""
 
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from tests.support.commands import Server, run
 from tests.support.trees import describe
 
 LOAD_TIMEOUT = 600
+FILE_NUMBERS = itertools.count()
 MEMORY_FILE_COPIES = 8  # of the source file
 
 
@@ -32,11 +34,13 @@ def subject(pattern, stage):
     if not pattern.write:
         yield stage.source.name
         return
-    shutil.copyfile(stage.source, stage.target)
-    yield stage.target.name
-    assert stage.target.stat().st_size == stage.size
-    assert set(pieces(stage.target)) == {bytes([FILL]) * MIB}, "wrong data was written"
-    stage.target.unlink()
+    # A new name each time, as NFS-Ganesha would still reach the deleted file by the old one.
+    target = stage.export / f"written{next(FILE_NUMBERS)}"
+    shutil.copyfile(stage.source, target)
+    yield target.name
+    assert target.stat().st_size == stage.size
+    assert set(pieces(target)) == {bytes([FILL]) * MIB}, "wrong data was written"
+    target.unlink()
 
 
 def our_client(pattern, stage, contender):

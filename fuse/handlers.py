@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import pyfuse3
+import trio
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,14 @@ class Mountable(pyfuse3.Operations, ABC):
     supports_dot_lookup = False
     # With it, the kernel would ignore the size that the server reports.
     enable_writeback_cache = False
+
+    @functools.cached_property
+    def introduced(self) -> trio.Event:
+        """Set once the kernel and we have agreed on terms."""
+        return trio.Event()
+
+    def init(self) -> None:
+        self.introduced.set()
 
     def on_stale(self) -> None:
         """A request has failed with ESTALE, so the kernel may look its path up again."""

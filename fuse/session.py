@@ -13,6 +13,7 @@ import trio
 
 from .handlers import Mountable
 from .options import Options
+from .tuning import widen_read_ahead
 
 MAX_REQUESTS = 64
 """In progress at once. Each may hold a buffer of 1 MiB."""
@@ -39,6 +40,7 @@ async def run_mount(
                 nursery.start_soon(_stop_on_signals, signals, stages)
                 async with opening as operations:
                     with _mounted(operations, url, mount_point, options):
+                        nursery.start_soon(widen_read_ahead, operations, mount_point)
                         announce()
                         await _answer_and_finish(operations, stages)
                     nursery.cancel_scope.deadline = trio.current_time() + FINISH_TIMEOUT

@@ -30,6 +30,7 @@ from .terminate import (
 from .wire import CONTROL_WORDS, KIND_MASK, LAST, OPCODE_MASK, Message, Run
 
 BATCHES_PER_TURN = 8
+EARLY_FLUSH = 8
 MAX_TERMINATE_SIZE = 1024
 NUDGE_DELAYS = (0.1, 0.4, 1.5, 4.0)
 
@@ -222,13 +223,16 @@ class IwarpQueuePair(SoftwareQueuePair):
 
     def _receive(self) -> bool:
         runs, status = self._link.receive()
-        handlers = self._handlers
+        handlers, outbox = self._handlers, self._outbox
         for run in runs:
             self._heard = True
             try:
                 handlers.get(run[0] & KIND_MASK, _on_unknown)(run)
             except ViolationError as violation:
                 self._terminate(violation, self._link.receiver.header(run[6]))
+            # Replies leave before the batch ends, so that the peer works while we do.
+            if len(outbox) >= EARLY_FLUSH and not self._link.blocked:
+                self._transmit()
             if self.state is not CONNECTED:
                 return False
         if status in _FRAMING_FAULTS:

@@ -204,3 +204,13 @@ def test_timeout_fails_calls_and_the_mount_recovers(server, mount_point):
                 os.fsync(f)
         (mount_point / "g").write_text("back")
         assert (mount_point / "g").read_text() == "back"
+
+
+def test_root_widens_the_kernels_read_ahead(server, tmp_path):
+    require_root()
+    mount_point = tmp_path / "a b"
+    mount_point.mkdir()
+    with mounted(server.url(), mount_point):
+        device = mount_point.stat().st_dev
+        setting = Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")
+        wait_until(lambda: setting.read_text() == "1024\n", "a wider read-ahead")
