@@ -12,6 +12,7 @@ import construct as cs
 
 from rdma import Buffer
 
+from ..buffers import to_bytes
 from . import xdr
 
 T = TypeVar("T")
@@ -104,6 +105,7 @@ class _Source(ABC):
             "XdrError": XdrError,
             "StructError": struct.error,
             "PADDING": PADDING,
+            "to_bytes": to_bytes,
             "new_tuple": tuple.__new__,
         }
 
@@ -205,7 +207,7 @@ class _DecoderSource(_Source):
                 with self.block("else"):
                     self.refuse(f"{length} > len(placed)", "a payload is longer than its chunk")
                     self.emit(f"{value}, placed = placed[:{length}], None")
-                return f"{value}.tobytes()" if declared.copied else value
+                return f"to_bytes({value})" if declared.copied else value
             case xdr.Opaque():
                 self._slice(value, self._read_length(declared.limit))
                 return f"{value}.tobytes()"

@@ -10,7 +10,7 @@ from collections import deque
 import rdma
 from rdma import Access, Buffer, MemoryRegion, Status, WorkCompletion
 
-from ..buffers import BufferPool, allocate_lazily
+from ..buffers import Landing, allocate_lazily
 from ..framing import protocol_error
 from .client import Call, Link
 from .codec import WORD, Message, XdrError
@@ -43,13 +43,12 @@ class _Exchange:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.regions: list[MemoryRegion] = []
-        self.write_buffer: memoryview | None = None
-        self.reply_buffer: memoryview | None = None
+        self.write_buffer: Landing | None = None
+        self.reply_buffer: Landing | None = None
 
 
 class RdmaLink(Link):
     def __init__(self, device: rdma.Device, inline_size: int) -> None:
-        self._pool = BufferPool()
         self._domain = device.create_protection_domain()
         self._queue_pair = self._domain.create_queue_pair(
             device.create_completion_queue(self._on_completion), receive_depth=CREDITS
@@ -95,11 +94,11 @@ class RdmaLink(Link):
             if call.payload_size and call.reply_size <= reply_room:
                 # Room for the padding, which some servers write.
                 size = call.payload_size + padding(call.payload_size)
-                exchange.write_buffer = self._pool.take(size)
-                writes = [[self._expose(exchange, exchange.write_buffer, self._writable)]]
+                exchange.write_buffer = Landing(size)
+                writes = [[self._expose(exchange, exchange.write_buffer.view, self._writable)]]
             else:
-                exchange.reply_buffer = self._pool.take(call.reply_size + call.payload_size)
-                reply = [self._expose(exchange, exchange.reply_buffer, self._writable)]
+                exchange.reply_buffer = Landing(call.reply_size + call.payload_size)
+                reply = [self._expose(exchange, exchange.reply_buffer.view, self._writable)]
 
         message, kind = call.message, Kind.MSG
         call_room = self._terms.send_size - HEADER_ROOM
@@ -165,18 +164,15 @@ class RdmaLink(Link):
                 exchange.call.complete(received[at:], placed)
             else:
                 exchange.call.complete(_written(exchange.reply_buffer, chunks.reply), placed)
-        for buffer in (exchange.write_buffer, exchange.reply_buffer):
-            if buffer is not None:
-                self._pool.give_back(buffer)
 
 
-def _written(buffer: memoryview | None, chunk: list[Segment] | None) -> memoryview:
+def _written(buffer: Landing | None, chunk: list[Segment] | None) -> memoryview:
     if buffer is None or chunk is None or len(chunk) > 1:
         raise XdrError("a reply names a chunk that was not offered")
     length = chunk[0].length if chunk else 0
-    if length > len(buffer):
+    if length > len(buffer.view):
         raise XdrError("a reply claims more bytes than its chunk holds")
-    return buffer[:length]
+    return memoryview(buffer.finish(length))
 
 
 def _refusal(code: int) -> OSError:

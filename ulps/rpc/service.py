@@ -42,7 +42,7 @@ MAX_CALLS = 64
 """Under way on one connection."""
 MAX_BORROWED = 8 << 20
 """Buffer bytes that a connection's calls hold before further calls wait."""
-MAX_UNSENT = 2 << 20
+MAX_UNSENT = 1 << 20
 """Reply bytes queued on a connection before further calls wait."""
 MAX_REMEMBERED_REPLIES = 4096
 MAX_REMEMBERED_CALL_SIZE = 8 << 10
