@@ -15,8 +15,12 @@ async def widen_read_ahead(operations: Mountable, mount_point: Path) -> None:
     """Only root may. The kernel would undo it if it came before the introduction."""
     await operations.introduced.wait()
     with suppress(OSError):
-        if device := _device_at(mount_point):
-            Path(f"/sys/class/bdi/{device}/read_ahead_kb").write_text(str(READ_AHEAD_KIB))
+        _set_read_ahead(mount_point)
+
+
+def _set_read_ahead(mount_point: Path) -> None:
+    if device := _device_at(mount_point):
+        Path(f"/sys/class/bdi/{device}/read_ahead_kb").write_text(str(READ_AHEAD_KIB))
 
 
 def _device_at(mount_point: Path) -> str | None:
