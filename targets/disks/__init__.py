@@ -1,0 +1,1 @@
+"""SCSI disk emulation over a backing store."""

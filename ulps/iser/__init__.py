@@ -1,0 +1,1 @@
+"""iSER (RFC 7145): the RDMA datamover of iSCSI."""

@@ -1,0 +1,1 @@
+"""SCSI commands, status and sense, as both ends know them."""
