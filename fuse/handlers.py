@@ -12,6 +12,9 @@ import trio
 
 log = logging.getLogger(__name__)
 
+CACHE_SECONDS = 1.0
+"""How long names and attributes are believed."""
+
 M = TypeVar("M", bound="Mountable")
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Awaitable
+from dataclasses import dataclass
 
+from ulps.nfs.client import Client
+from ulps.nfs.transfer import read_range
 from ulps.nfs.writeback import Writeback
 from ulps.rpc.credentials import Credentials
 
+from ..readahead import ReadAhead, Stream
 from .callers import opens_for_writing
 from .inodes import Inode
-from .readahead import ReadAhead, Stream
 
 MAX_UNSAVED_BLOCKS = 1 << 16
 _BLOCK = 1 << 16
@@ -87,11 +90,36 @@ class Contents:
                     file.failure = file.failure or error
 
 
+@dataclass(frozen=True)
+class _ServerCopy:
+    """A file as the server shows it to one user."""
+
+    client: Client
+    who: Credentials
+    inode: Inode
+
+    @property
+    def size(self) -> int:
+        return self.inode.attributes.size
+
+    @property
+    def edition(self) -> int:
+        return self.inode.edition
+
+    async def read_exactly(self, offset: int, count: int) -> bytes:
+        return await read_range(self.client, self.who, self.inode.handle, offset, count)
+
+
 class OpenFile:
     """One `open`. It reads and writes as the user who opened it."""
 
     def __init__(
-        self, contents: Contents, who: Credentials, flags: int, read_ahead: ReadAhead
+        self,
+        contents: Contents,
+        who: Credentials,
+        flags: int,
+        client: Client,
+        read_ahead: ReadAhead,
     ) -> None:
         self.contents = contents
         self.who = who
@@ -99,7 +127,7 @@ class OpenFile:
         self.failure: OSError | None = None
         """Of a write. It lasts until `sync` has reported it."""
         self._direct = bool(flags & os.O_DIRECT)
-        self._stream = Stream(read_ahead, who, contents.inode)
+        self._stream = Stream(read_ahead, _ServerCopy(client, who, contents.inode))
 
     async def read(self, offset: int, count: int) -> bytes | memoryview:
         contents = self.contents
@@ -108,7 +136,7 @@ class OpenFile:
         if contents.clean and not self._direct:
             return await self._stream.read(offset, count)
         least_size = contents.least_size
-        data = await self._stream.read_exactly(offset, count)
+        data = await self._stream.source.read_exactly(offset, count)
         # The server may not know yet that the file goes on after a hole.
         return data.ljust(min(count, least_size - offset), b"\0")
 

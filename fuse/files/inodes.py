@@ -9,8 +9,8 @@ import pyfuse3
 
 from ulps.nfs.model import Attributes, Change, Handle, Node, Version
 
-CACHE_SECONDS = 1.0
-"""How long names and attributes are believed."""
+from ..handlers import CACHE_SECONDS
+
 UNKNOWN_NUMBER = (1 << 63) - 1
 """No inode has this number."""
 MAX_SUBSTITUTES = 1 << 14

@@ -8,7 +8,8 @@ from ulps.nfs.client import Client, Cursor
 from ulps.nfs.model import Entry
 from ulps.rpc.credentials import Credentials
 
-from .inodes import CACHE_SECONDS, Inode
+from ..handlers import CACHE_SECONDS
+from .inodes import Inode
 
 MAX_POSITIONS = 1 << 24
 """Entries that one open directory may pass. It also stops a server whose listing is a loop."""

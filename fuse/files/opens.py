@@ -12,10 +12,10 @@ from ulps.nfs.client import Client
 from ulps.nfs.writeback import Writeback
 from ulps.rpc.credentials import Credentials
 
+from ..readahead import ReadAhead
 from .contents import Contents, OpenFile
 from .hidden import HiddenNames
 from .inodes import Inode
-from .readahead import ReadAhead
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,9 @@ log = logging.getLogger(__name__)
 class OpenFiles:
     def __init__(self, client: Client, nursery: trio.Nursery) -> None:
         self.hidden = HiddenNames(client)
+        self._client = client
         self._writeback = Writeback(client, nursery)
-        self._read_ahead = ReadAhead(client, nursery)
+        self._read_ahead = ReadAhead(nursery)
         self._numbers = itertools.count(1)
         self._files: dict[int, OpenFile] = {}
         self._contents: dict[Inode, Contents] = {}
@@ -49,7 +50,7 @@ class OpenFiles:
         if contents is None:
             contents = self._contents[inode] = Contents(inode, self._writeback)
         number = next(self._numbers)
-        file = self._files[number] = OpenFile(contents, who, flags, self._read_ahead)
+        file = self._files[number] = OpenFile(contents, who, flags, self._client, self._read_ahead)
         contents.opens.add(file)
         contents.users += 1
         return number

@@ -12,9 +12,9 @@ from ulps.nfs.client import Client
 from ulps.nfs.model import FileType, Node
 from ulps.rpc.credentials import Credentials
 
-from ..handlers import Mountable, refusal
+from ..handlers import CACHE_SECONDS, Mountable, refusal
 from .attributes import kernel_attributes
-from .inodes import CACHE_SECONDS, Inode, InodeTable, Name
+from .inodes import Inode, InodeTable, Name
 from .listing import Listing
 from .opens import OpenFiles
 

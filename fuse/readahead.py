@@ -2,14 +2,11 @@
 
 import logging
 import time
+from typing import Protocol
 
 import trio
 
-from ulps.nfs.client import Client
-from ulps.nfs.transfer import read_range
-from ulps.rpc.credentials import Credentials
-
-from .inodes import CACHE_SECONDS, Inode
+from .handlers import CACHE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +18,18 @@ MAX_WINDOW = 6
 
 # The kernel has several reads under way, so they arrive a little out of order.
 _SLACK = 1 << 18
+
+
+class Readable(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def edition(self) -> int:
+        """Changes whenever the bytes may have."""
+
+    async def read_exactly(self, offset: int, count: int) -> bytes:
+        """Comes back short only at the end."""
 
 
 class _Chunk:
@@ -36,8 +45,7 @@ class _Chunk:
 class ReadAhead:
     """The memory that all streams of a mount share."""
 
-    def __init__(self, client: Client, nursery: trio.Nursery) -> None:
-        self.client = client
+    def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._chunks: set[_Chunk] = set()
 
@@ -61,7 +69,7 @@ class ReadAhead:
 
     async def _fill(self, chunk: _Chunk) -> None:
         try:
-            chunk.data = await chunk.stream.read_exactly(chunk.index * CHUNK, CHUNK)
+            chunk.data = await chunk.stream.source.read_exactly(chunk.index * CHUNK, CHUNK)
         except Exception as error:
             # The reader will ask for its own range, and hear of the error if it lasts.
             log.debug("reading ahead failed: %r", error)
@@ -73,18 +81,14 @@ class ReadAhead:
 class Stream:
     """The reads through one open file."""
 
-    def __init__(self, pool: ReadAhead, who: Credentials, inode: Inode) -> None:
+    def __init__(self, pool: ReadAhead, source: Readable) -> None:
         self._pool = pool
-        self._who = who
-        self._inode = inode
-        self._edition = inode.edition
+        self.source = source
+        self._edition = source.edition
         self._chunks: dict[int, _Chunk] = {}
         self._position = 0
         self._run = 0
         """Bytes read in sequence."""
-
-    async def read_exactly(self, offset: int, count: int) -> bytes:
-        return await read_range(self._pool.client, self._who, self._inode.handle, offset, count)
 
     async def read(self, offset: int, count: int) -> bytes | memoryview:
         self._follow(offset, count)
@@ -104,7 +108,7 @@ class Stream:
             start, left = 0, left - len(parts[-1])
             if not left or len(chunk.data) < CHUNK:
                 return parts[0] if len(parts) == 1 else b"".join(parts)
-        return await self.read_exactly(offset, count)
+        return await self.source.read_exactly(offset, count)
 
     def clear(self) -> None:
         while self._chunks:
@@ -113,9 +117,9 @@ class Stream:
     def _follow(self, offset: int, count: int) -> None:
         """Move the window along with the reader, and widen it as the run grows."""
         end = offset + count
-        if self._edition != self._inode.edition or abs(offset - self._position) > _SLACK:
+        if self._edition != self.source.edition or abs(offset - self._position) > _SLACK:
             self.clear()
-            self._edition, self._run, self._position = self._inode.edition, 0, end
+            self._edition, self._run, self._position = self.source.edition, 0, end
             return
         self._run += count
         self._position = max(self._position, end)
@@ -123,7 +127,7 @@ class Stream:
             self._pool.drop(self._chunks.pop(index))
         if self._run <= max(count, _SLACK // 2):
             return
-        horizon = min(end + min(2 * self._run, MAX_WINDOW * CHUNK), self._inode.attributes.size)
+        horizon = min(end + min(2 * self._run, MAX_WINDOW * CHUNK), self.source.size)
         for index in range(offset // CHUNK, (horizon - 1) // CHUNK + 1):
             if index not in self._chunks:
                 if not (chunk := self._pool.fetch(self, index)):
