@@ -1,6 +1,7 @@
 """Fixtures and settings for every suite."""
 
 import os
+import signal
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,9 @@ from ulps.targets import serve_directory
 
 # These take minutes, and root or a package index. They run when named on the command line.
 collect_ignore = ["interop", "test_packaging.py"]
+
+# A shell's background job ignores SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "repeatable",
