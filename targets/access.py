@@ -39,6 +39,10 @@ class AccessRules:
     def covers(self, client: IPv4Address | IPv6Address) -> bool:
         return any(client in network for network in self._networks)
 
+    def denial(self, client: IPv4Address | IPv6Address) -> str | None:
+        """The rule that keeps `client` out, in words, if one does."""
+        return None if self.covers(client) else str(self)
+
     def admit(self, client: IPv4Address | IPv6Address) -> bool:
         """Like `covers`, but a denial is logged."""
         if self.covers(client):

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any, TypeVar
 
 import click
 import trio
@@ -13,60 +14,82 @@ from rdma.nurseries import open_background_nursery
 
 from .serving import serve_directory
 
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def _server_options(*, default_ports: str, state: str) -> Callable[[Command], Command]:
+    options = [
+        click.option(
+            "--listen",
+            multiple=True,
+            metavar="HOST:PORT",
+            help=f"Listen here; port 0 picks a free one.  [default: 127.0.0.1, on {default_ports}]",
+        ),
+        click.option(
+            "--device",
+            multiple=True,
+            metavar="NAME",
+            help="Serve this RDMA device, or tcp.  [default: iwarp and tcp]",
+        ),
+        click.option(
+            "--allow",
+            multiple=True,
+            metavar="CIDR",
+            help="Admit only these clients. Needed to listen beyond loopback.  [default: loopback]",
+        ),
+        click.option("--read-only", is_flag=True, help="Refuse every change."),
+        click.option(
+            "--state-dir",
+            metavar="DIR",
+            help=f"Keep {state} here.  [default: $XDG_STATE_HOME/ulps]",
+        ),
+    ]
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
 
 @click.command()
 @click.argument("directory", metavar="DIR")
-@click.option(
-    "--listen",
-    multiple=True,
-    metavar="HOST:PORT",
-    help="Listen here; port 0 picks a free one.  [default: 127.0.0.1, on 2049 and 20049]",
-)
-@click.option(
-    "--device",
-    multiple=True,
-    metavar="NAME",
-    help="Serve this RDMA device, or tcp.  [default: iwarp and tcp]",
-)
-@click.option(
-    "--allow",
-    multiple=True,
-    metavar="CIDR",
-    help="Admit only these clients. Needed to listen beyond loopback.  [default: loopback]",
-)
-@click.option("--read-only", is_flag=True, help="Refuse every change.")
+@_server_options(default_ports="2049 and 20049", state="the key of file handles")
 @click.option("--no-root-squash", is_flag=True, help="Let a client's root act as root.")
-@click.option(
-    "--state-dir",
-    metavar="DIR",
-    help="Keep the key of file handles here.  [default: $XDG_STATE_HOME/ulps]",
-)
-def serve(
-    directory: str,
-    listen: tuple[str, ...],
-    device: tuple[str, ...],
-    allow: tuple[str, ...],
-    read_only: bool,
-    no_root_squash: bool,
-    state_dir: str | None,
-) -> None:
+def serve(directory: str, **options: Any) -> None:
     """Export DIR as / over NFS.
 
     Prints each URL that reaches it, then "ready", and runs until SIGTERM or Ctrl-C.
     --listen, --device and --allow can be repeated.
     """
     _raise_descriptor_limit()
-    server = partial(
-        serve_directory,
-        directory,
-        listen=listen,
-        device=device,
-        allow=allow,
-        read_only=read_only,
-        no_root_squash=no_root_squash,
-        state_dir=state_dir,
-    )
-    trio.run(_run_until_signalled, server)
+    trio.run(_run_until_signalled, partial(serve_directory, directory, **options))
+
+
+@click.command()
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@_server_options(default_ports="3260", state="persistent reservations")
+@click.option("--iqn", metavar="NAME", help="The target's name.  [default: from host and image]")
+@click.option("--size", metavar="SIZE", help="Create missing images this large, such as 10G.")
+@click.option(
+    "--block-size", type=int, metavar="N", help="512 or 4096.  [default: 512, or the device's]"
+)
+@click.option("--chap-user", metavar="NAME", help="Require CHAP, for discovery too.")
+@click.option(
+    "--chap-secret-file", metavar="FILE", help="That user's secret.  [default: $ULPS_CHAP_SECRET]"
+)
+@click.option("--force-raw", is_flag=True, help="Serve a qcow2 file's bytes as they are.")
+def target(images: tuple[str, ...], **options: Any) -> None:
+    """Serve raw images or block devices over iSER and iSCSI, as LUNs from 0.
+
+    Prints each URL that reaches them, then "ready", and runs until SIGTERM or Ctrl-C.
+    --listen, --device and --allow can be repeated.
+    """
+    from .serving_disks import serve_disks
+
+    _raise_descriptor_limit()
+    trio.run(_run_until_signalled, partial(serve_disks, images, **options))
 
 
 def _raise_descriptor_limit() -> None:

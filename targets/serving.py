@@ -2,13 +2,14 @@
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 from urllib.parse import quote
 
 import trio
 
+from rdma import Address
 from ulps.nfs.export import Export, Grant
 from ulps.nfs.server import NfsServer
 from ulps.rpc.service import Service
@@ -22,6 +23,7 @@ from .listening import DEFAULT_DEVICE, DEFAULT_TRANSPORTS, TCP, Endpoint, Handle
 _DEFAULT_HOST = "127.0.0.1"
 _NFS_TCP_PORT = 2049
 _NFS_RDMA_PORT = 20049
+NFS_PORTS = (_NFS_TCP_PORT, _NFS_RDMA_PORT)
 
 
 @dataclass(frozen=True)
@@ -47,24 +49,34 @@ async def serve_directory(
 
     The keywords are the options of `ulps serve`. `await nursery.start(...)` returns a `Server`.
     """
-    rules = AccessRules(_as_list(allow))
-    hosts = _as_list(listen) or [_DEFAULT_HOST]
-    addresses = await resolve_listening(hosts, (_NFS_TCP_PORT, _NFS_RDMA_PORT))
-    for alternatives in addresses:
-        for address in alternatives:
-            rules.check_listening(address)
+    rules = AccessRules(as_list(allow))
+    addresses = await guarded_addresses(as_list(listen), NFS_PORTS, rules)
     terms = Grant(read_only=read_only, root_squash=not no_root_squash)
 
     def grant(client: IPv4Address | IPv6Address) -> Grant | None:
         return terms if rules.admit(client) else None
 
-    transports = _as_list(device) or DEFAULT_TRANSPORTS
+    transports = as_list(device) or DEFAULT_TRANSPORTS
     async with open_directory(path, state_dir) as tree:
-        nfs = NfsServer([Export(b"/", tree, grant)])
-        handlers = Handlers(nfs.serve_stream, nfs.serve_rdma, _serve_no_program)
+        handlers = nfs_handlers(NfsServer([Export(b"/", tree, grant)]))
         async with open_listeners(addresses, transports, handlers) as endpoints:
-            task_status.started(Server(_nfs_urls(endpoints, rules)))
+            task_status.started(Server(nfs_urls(endpoints, rules, ["/"])))
             await trio.sleep_forever()
+
+
+async def guarded_addresses(
+    listen: Sequence[str], default_ports: Sequence[int], rules: AccessRules
+) -> list[list[Address]]:
+    """Where to listen, unless that would be beyond loopback with no rule."""
+    addresses = await resolve_listening(listen or [_DEFAULT_HOST], default_ports)
+    for alternatives in addresses:
+        for address in alternatives:
+            rules.check_listening(address)
+    return addresses
+
+
+def nfs_handlers(server: NfsServer) -> Handlers:
+    return Handlers(server.serve_stream, server.serve_rdma, _serve_no_program)
 
 
 async def _serve_no_program(connection: socket.socket) -> None:
@@ -72,19 +84,33 @@ async def _serve_no_program(connection: socket.socket) -> None:
     await serve_over_tcp(Service([], starts_inline=True), connection, "", None)
 
 
-def _as_list(value: str | Iterable[str]) -> list[str]:
+def as_list(value: str | Iterable[str]) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
-def _nfs_urls(endpoints: list[Endpoint], rules: AccessRules) -> list[str]:
+def nfs_urls(endpoints: Iterable[Endpoint], rules: AccessRules, paths: Iterable[str]) -> list[str]:
     def rank(endpoint: Endpoint) -> tuple[bool, bool]:
         over_tcp = endpoint.transport == TCP
         return over_tcp, endpoint.address.port == (_NFS_RDMA_PORT if over_tcp else _NFS_TCP_PORT)
 
+    escaped = [quote(os.fsencode(path)) for path in paths]
+    return urls_of(
+        sorted(endpoints, key=rank), rules, escaped, over_rdma="nfs+rdma", over_tcp="nfs"
+    )
+
+
+def urls_of(
+    endpoints: Iterable[Endpoint],
+    rules: AccessRules,
+    paths: Sequence[str],
+    *,
+    over_rdma: str,
+    over_tcp: str,
+) -> list[str]:
     urls = []
-    for transport, listening in sorted(endpoints, key=rank):
-        scheme = "nfs" if transport == TCP else "nfs+rdma"
+    for transport, listening in endpoints:
+        scheme = over_tcp if transport == TCP else over_rdma
         query = "" if transport in (TCP, DEFAULT_DEVICE) else f"?device={quote(transport, ':')}"
         for address in reachable_at(listening, rules):
-            urls.append(f"{scheme}://{quote(str(address), '[]:')}/{query}")
+            urls += [f"{scheme}://{quote(str(address), '[]:')}{path}{query}" for path in paths]
     return list(dict.fromkeys(urls))

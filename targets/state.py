@@ -38,6 +38,24 @@ def _default_directory() -> Path:
     return Path(base, "ulps")
 
 
+def _unusable(directory: Path, error: OSError) -> OSError:
+    return OSError(
+        error.errno,
+        f"cannot keep state in {str(directory)!r}: {error.strerror}; "
+        "choose another directory with --state-dir",
+    )
+
+
+def reservations_file(chosen: str | os.PathLike[str] | None, identity: bytes) -> Path:
+    """Where the logical unit with `identity` keeps its persistent reservations."""
+    directory = Path(os.path.realpath(_default_directory() if chosen is None else chosen))
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unusable(directory, error) from None
+    return directory / f"reservations-{identity.hex()}"
+
+
 def load_key(directory: Path) -> bytes:
     """The secret that authenticates file handles, made on first use."""
     path = directory / _KEY_FILE
@@ -46,11 +64,7 @@ def load_key(directory: Path) -> bytes:
             _create_key(path)
         stored = _KEY_FORMAT.fullmatch(path.read_bytes())
     except OSError as error:
-        raise OSError(
-            error.errno,
-            f"cannot keep state in {str(directory)!r}: {error.strerror}; "
-            "choose another directory with --state-dir",
-        ) from None
+        raise _unusable(directory, error) from None
     if stored and int(stored[1]) > _KEY_VERSION:
         raise OSError(
             errno.EINVAL,
@@ -73,7 +87,11 @@ def _create_key(path: Path) -> None:
         # A link appears whole, and never replaces the key of a server that was quicker.
         with suppress(FileExistsError):
             os.link(draft.name, path)
-    directory = os.open(path.parent, os.O_RDONLY)
+    sync_directory(path.parent)
+
+
+def sync_directory(path: Path) -> None:
+    directory = os.open(path, os.O_RDONLY)
     try:
         os.fsync(directory)
     finally:

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 # The summaries are here so that `ulps --help` imports nothing.
 _COMMANDS = {
     "serve": ("ulps.targets.commands:serve", "Export a directory over NFS."),
+    "target": ("ulps.targets.commands:target", "Serve disks over iSER and iSCSI."),
     "mount": ("ulps.fuse.commands:mount", "Mount an export on a directory."),
     "ls": ("ulps.commands.show:ls", "List a directory."),
     "stat": ("ulps.commands.show:stat", "Show a file's attributes."),

@@ -8,9 +8,9 @@ from ulps.nfs.errors import Status, error_for
 from ulps.nfs.model import Change, Handle, Stability, Written
 from ulps.rpc.credentials import Credentials
 
+from ..pacing import WouldStallError, leave_loop, this_thread
 from .durability import Durability
 from .identity import Identities
-from .pacing import WouldStallError, leave_loop, this_thread
 from .resolver import Descriptor, File, Resolver
 
 MAX_FILE_SIZE = (1 << 63) - 1

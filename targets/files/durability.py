@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import linux
+from .. import linux
 from .resolver import Descriptor, File, Resolver
 
 logger = logging.getLogger(__name__)

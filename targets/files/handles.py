@@ -22,7 +22,7 @@ from ulps.nfs.errors import Status, error_for
 from ulps.nfs.export import HANDLE_PREFIX_SIZE
 from ulps.nfs.model import Attributes, FileType, Handle
 
-from . import linux
+from .. import linux
 
 _VERSION = b"\x01"
 _BODY = struct.Struct(f">{HANDLE_PREFIX_SIZE}sIQ8s")

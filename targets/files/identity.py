@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from ulps.rpc.credentials import NOBODY, Credentials
 
-from . import linux
+from .. import linux
 
 _UNCHANGED = nullcontext()
 

@@ -11,10 +11,10 @@ from ulps.nfs.errors import Status, error_for
 from ulps.nfs.model import Entry, Handle
 from ulps.rpc.credentials import Credentials
 
-from . import linux
+from .. import linux
+from ..pacing import leave_loop
 from .identity import Identities
 from .names import DOTS, Names
-from .pacing import leave_loop
 from .resolver import Descriptor, File, Resolver
 
 MAX_PAGE_ENTRIES = 512

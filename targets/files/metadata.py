@@ -7,11 +7,11 @@ from ulps.nfs.errors import Status, error_for
 from ulps.nfs.model import NOW, Attributes, Change, Handle, NewAttributes, Permission, Usage
 from ulps.rpc.credentials import Credentials
 
-from . import linux
+from .. import linux
+from ..pacing import leave_loop
 from .contents import MAX_FILE_SIZE, Contents
 from .durability import Durability
 from .identity import Identities
-from .pacing import leave_loop
 from .resolver import File, Resolver
 
 _QUICKLY_FREED_BLOCKS = 8192

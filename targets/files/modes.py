@@ -4,7 +4,7 @@ import os
 import stat
 import threading
 
-from . import linux
+from .. import linux
 
 
 class ModeGuard:

@@ -9,7 +9,7 @@ from ulps.nfs.errors import Status, error_for
 from ulps.nfs.model import Attributes, Change, CreateMode, FileType, Handle, NewAttributes, Node
 from ulps.rpc.credentials import Credentials
 
-from . import linux
+from .. import linux
 from .durability import Durability
 from .handles import FILE_TYPES
 from .identity import Identities

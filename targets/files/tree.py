@@ -36,15 +36,15 @@ from ulps.nfs.model import (
 )
 from ulps.rpc.credentials import Credentials
 
+from .. import linux
+from ..pacing import Pace, WouldStallError, run_as_worker, this_thread
 from ..state import load_key, state_directory
-from . import linux
 from .contents import Contents
 from .durability import Durability
 from .identity import Identities
 from .listing import Listings
 from .metadata import Metadata
 from .names import Names
-from .pacing import Pace, WouldStallError, run_as_worker, this_thread
 from .resolver import Descriptor, Resolver, UnknownPlaceError
 from .search import Searcher
 

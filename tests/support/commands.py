@@ -63,30 +63,25 @@ def background(*command, **options):
             end(process)
 
 
-class Server:
-    """`ulps serve DIRECTORY OPTIONS...` in a process of its own, for the length of a block.
+class ServerProcess:
+    """A command that prints URLs and `ready`, in a process of its own, for the length of a block.
 
     After `stop` or `kill`, `start` brings it back with the same port and state.
-    With `ordinary_user`, the directory is given to that user first.
     """
 
-    def __init__(self, directory, *options, host="127.0.0.1", ordinary_user=False, ulps=(ULPS,)):
-        self.directory = Path(directory)
+    def __init__(self, command, *, host="127.0.0.1", env=None):
         self.host = host
         self.port = 0
         self.urls = []
         self.process = None
-        self._ordinary_user = ordinary_user
-        self._command = [*ulps, "serve", directory, *options]
+        self._command = command
+        self._env = env and {**os.environ, **env}
         self._scratch = tempfile.TemporaryDirectory(prefix="ulps-server-")
         self.state_dir = Path(self._scratch.name, "state")
+        self.state_dir.mkdir(mode=0o700)
         self._log = Path(self._scratch.name, "log")
 
     def __enter__(self):
-        self.state_dir.mkdir(mode=0o700)
-        if self._ordinary_user:
-            give_to_ordinary_user(self.directory)
-            give_to_ordinary_user(self.state_dir)
         try:
             self.start()
         except BaseException:
@@ -111,22 +106,23 @@ class Server:
         """Standard error of every run so far."""
         return self._log.read_text(errors="replace")
 
-    def url(self, transport="iwarp", path="", **query):
-        return nfs_url(transport, self.address, path, **query)
+    def command_line(self):
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return [*self._command, "--listen", f"{host}:{self.port}", "--state-dir", self.state_dir]
 
     def start(self):
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        command = [*self._command, "--listen", f"{host}:{self.port}", "--state-dir", self.state_dir]
-        if self._ordinary_user:
-            command = as_ordinary_user(command, reaching=[self.directory, self.state_dir])
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
-                list(map(str, command)),
+                list(map(str, self.command_line())),
+                env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 bufsize=0,
             )
+        self.read_urls()
+
+    def read_urls(self):
         self.urls = list(iter(self._read_line, "ready"))
         self.port = urlsplit(self.urls[0]).port
 
@@ -146,5 +142,26 @@ class Server:
         readable, _, _ = select.select([self.process.stdout], [], [], PATIENCE)
         line = self.process.stdout.readline() if readable else b""
         if not line:
-            raise AssertionError(f"`ulps serve` never said `ready`:\n{self.log}")
+            raise AssertionError(f"the server never said `ready`:\n{self.log}")
         return line.decode().rstrip("\n")
+
+
+class Server(ServerProcess):
+    """`ulps serve DIRECTORY OPTIONS...`. With `ordinary_user`, that user is given the directory."""
+
+    def __init__(self, directory, *options, host="127.0.0.1", ordinary_user=False, ulps=(ULPS,)):
+        super().__init__([*ulps, "serve", directory, *options], host=host)
+        self.directory = Path(directory)
+        self._ordinary_user = ordinary_user
+        if ordinary_user:
+            give_to_ordinary_user(self.directory)
+            give_to_ordinary_user(self.state_dir)
+
+    def url(self, transport="iwarp", path="", **query):
+        return nfs_url(transport, self.address, path, **query)
+
+    def command_line(self):
+        command = super().command_line()
+        if self._ordinary_user:
+            return as_ordinary_user(command, reaching=[self.directory, self.state_dir])
+        return command

@@ -7,12 +7,26 @@ NFS_URLS = {
     "iwarp": "nfs+rdma://{address}/{path}?device=iwarp",
     "tcp": "nfs://{address}/{path}",
 }
+DISK_URLS = {
+    "iwarp": "iser://{account}{address}/{iqn}/{lun}?device=iwarp",
+    "tcp": "iscsi://{account}{address}/{iqn}/{lun}",
+}
 TRANSPORTS = list(NFS_URLS)
 
 
 def nfs_url(transport, address, path="", **query):
     """The URL of `path` (already escaped) on the server at `address`, which is HOST[:PORT]."""
-    url = NFS_URLS[transport].format(address=address, path=path.lstrip("/"))
+    return _with_query(NFS_URLS[transport].format(address=address, path=path.lstrip("/")), query)
+
+
+def disk_url(transport, address, iqn, lun=0, *, account=None, **query):
+    """The URL of a LUN. `account` is USER%SECRET."""
+    account = f"{account}@" if account else ""
+    url = DISK_URLS[transport].format(account=account, address=address, iqn=iqn, lun=lun)
+    return _with_query(url, query)
+
+
+def _with_query(url, query):
     for key, value in query.items():
         url += f"{'&' if '?' in url else '?'}{key}={value}"
     return url

@@ -10,7 +10,8 @@ import trio
 
 from ulps.nfs.errors import Status
 from ulps.nfs.model import MAX_HANDLE, NewAttributes
-from ulps.targets.files import index, linux
+from ulps.targets import linux
+from ulps.targets.files import index
 
 from .helpers import ME, create, put, read, refused, walk, write
 

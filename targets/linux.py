@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import struct
 import sys
@@ -28,6 +29,9 @@ _EMPTY_HANDLE = _HANDLE_LENGTH.pack(_MAX_HANDLE_SIZE) + bytes(4 + _MAX_HANDLE_SI
 _DIRENT = struct.Struct("=QQHx")
 _DIRENT_BUFFER_SIZE = 8192
 _CAPABILITY_VERSION = 0x20080522
+_PUNCH_HOLE_KEEPING_SIZE = 0x03
+_BLKSSZGET = 0x20001268 if os.uname().machine.startswith("ppc") else 0x1268
+_FLOCK = struct.Struct("hhqqi0q")
 
 _FACCESSAT2 = 439
 _SETGROUPS = {
@@ -42,6 +46,7 @@ _SETGROUPS = {
 _libc = ctypes.CDLL(None, use_errno=True)
 # For calls that never wait: giving up the GIL would cost more than they do.
 _quick_libc = ctypes.PyDLL(None, use_errno=True)
+_fallocate = getattr(_libc, "fallocate64", None) or _libc.fallocate
 
 _HandleBuffer = ctypes.c_char * len(_EMPTY_HANDLE)
 
@@ -149,3 +154,30 @@ def set_thread_capabilities(capabilities: bytes) -> None:
 
 def _capability_header() -> object:
     return ctypes.byref(ctypes.c_uint64.from_buffer_copy(struct.pack("Ii", _CAPABILITY_VERSION, 0)))
+
+
+def punch_hole(descriptor: int, offset: int, length: int) -> None:
+    start, count = ctypes.c_int64(offset), ctypes.c_int64(length)
+    _checked(_fallocate(descriptor, _PUNCH_HOLE_KEEPING_SIZE, start, count))
+
+
+def sector_size(descriptor: int) -> int:
+    """A block device's logical block size."""
+    return int.from_bytes(fcntl.ioctl(descriptor, _BLKSSZGET, bytes(4)), sys.byteorder)
+
+
+def share_byte(descriptor: int, offset: int) -> bool:
+    """Take a shared lock that lasts as long as the open file, unless another lock forbids it."""
+    request = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, offset, 1, 0)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_byte_locked(descriptor: int, offset: int) -> bool:
+    """Whether another open file holds any lock on the byte."""
+    request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)
+    kind: int = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, request))[0]
+    return kind != fcntl.F_UNLCK
