@@ -22,7 +22,6 @@ class Opcode(enum.IntEnum):
     RELEASE_6 = 0x17
     MODE_SENSE_6 = 0x1A
     START_STOP_UNIT = 0x1B
-    PREVENT_ALLOW_MEDIUM_REMOVAL = 0x1E
     READ_CAPACITY_10 = 0x25
     READ_10 = 0x28
     WRITE_10 = 0x2A
@@ -147,7 +146,8 @@ class VpdHeader(NamedTuple):
 class BlockLimits(NamedTuple):
     """After the `VpdHeader`; older devices send less. Lengths are in blocks (SBC-3, 6.6.3)."""
 
-    max_compare_and_write: Annotated[int, Padding(8), Int8ub]
+    write_same_needs_length: Annotated[bool, Padding(7), Flag]
+    max_compare_and_write: Annotated[int, Int8ub]
     optimal_granularity: Annotated[int, Int16ub]
     max_transfer: Annotated[int, Int32ub]
     optimal_transfer: Annotated[int, Int32ub, Padding(32)]
