@@ -95,6 +95,15 @@ async def connect_tcp(address: Address, *, reserved_port: bool = False) -> socke
         raise _explain(error, f"cannot connect to {address}", _CONNECT_REMEDIES) from None
 
 
+async def connect_to_host(host: str, port: int, *, reserved_port: bool = False) -> socket.socket:
+    """`connect_tcp` to each address of `host` until one answers."""
+    *first, last = await resolve(host, port)
+    for address in first:
+        with contextlib.suppress(OSError):
+            return await connect_tcp(address, reserved_port=reserved_port)
+    return await connect_tcp(last, reserved_port=reserved_port)
+
+
 async def _connect_from(source_port: int, address: Address) -> socket.socket:
     connection, sockname = _open_socket(address)
     try:

@@ -4,19 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .iscsi.disk import Disk, open_disk
     from .nfs.errors import NfsError
     from .nfs.file import File
     from .nfs.filesystem import Filesystem, open_filesystem
     from .nfs.status import DirEntry
+    from .scsi.status import ScsiError
 
-__all__ = ["DirEntry", "File", "Filesystem", "NfsError", "open_filesystem"]
+__all__ = [
+    "DirEntry",
+    "Disk",
+    "File",
+    "Filesystem",
+    "NfsError",
+    "ScsiError",
+    "open_disk",
+    "open_filesystem",
+]
 
 # Loaded on first use, so that a command pays only for what it needs.
 _HOMES = {
     "DirEntry": ".nfs.status",
+    "Disk": ".iscsi.disk",
     "File": ".nfs.file",
     "Filesystem": ".nfs.filesystem",
     "NfsError": ".nfs.errors",
+    "ScsiError": ".scsi.status",
+    "open_disk": ".iscsi.disk",
     "open_filesystem": ".nfs.filesystem",
 }
 

@@ -1,9 +1,9 @@
 """Keeps several reads or writes in flight, for anything that has `pread` or `pwrite`."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 from contextlib import asynccontextmanager
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import trio
 
@@ -15,6 +15,7 @@ DEPTH = 8
 Pread: TypeAlias = Callable[[int, int], Awaitable[bytes]]
 """Takes a count and an offset, and comes back short only at the end."""
 Consumer: TypeAlias = Callable[[bytes], Awaitable[object]]
+Piece = TypeVar("Piece", bound=Sized)
 
 
 class Collector(list[bytes]):
@@ -83,14 +84,14 @@ async def read_to_end(
 
 @asynccontextmanager
 async def write_behind(
-    pwrite: Callable[[bytes, int], Awaitable[object]],
-) -> AsyncIterator[Consumer]:
+    pwrite: Callable[[Piece, int], Awaitable[object]],
+) -> AsyncIterator[Callable[[Piece], Awaitable[object]]]:
     """Yield a `Consumer` that writes from offset 0 on. Leaving the block waits for the writes."""
     slots = trio.Semaphore(DEPTH)
     failures: list[OSError] = []
     length = 0
 
-    async def write(data: bytes, offset: int) -> None:
+    async def write(data: Piece, offset: int) -> None:
         try:
             await pwrite(data, offset)
         except OSError as error:
@@ -102,7 +103,7 @@ async def write_behind(
         if failures:
             raise failures[0]
 
-    async def consume(data: bytes) -> None:
+    async def consume(data: Piece) -> None:
         nonlocal length
         await take_slot()
         nursery.start_soon(write, data, length)

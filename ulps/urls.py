@@ -96,6 +96,23 @@ def parse_timeout(value: object) -> float:
     return seconds
 
 
+def parse_device(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise UrlError(f"bad device {value!r}; give a name such as iwarp, or auto")
+    return value
+
+
+def device_for(scheme: str, device: str | None, *, tcp: str, rdma: str) -> str:
+    """Check `device` against `scheme`, which is one of a protocol's two."""
+    if scheme == tcp:
+        if device not in (None, "tcp"):
+            raise UrlError(f"{tcp}:// is plain TCP; write {rdma}:// to use device {device!r}")
+        return "tcp"
+    if device == "tcp":
+        raise UrlError(f"{rdma}:// needs an RDMA device; write {tcp}:// to use TCP")
+    return device or "auto"
+
+
 def parse_options(
     given: Iterable[tuple[str, object]], parsers: Mapping[str, Callable[[object], object]]
 ) -> dict[str, Any]:

@@ -8,12 +8,6 @@ _DEFAULT_PORTS = {"nfs": 2049, "nfs+rdma": 20049}
 _EXAMPLE = "nfs+rdma://HOST[:PORT]/PATH or nfs://HOST[:PORT]/PATH"
 
 
-def _parse_device(value: object) -> str:
-    if not isinstance(value, str) or not value:
-        raise UrlError(f"bad device {value!r}; give a name such as iwarp, or auto")
-    return value
-
-
 def _parse_version(value: object) -> str:
     version = str(value)
     if version in ("4", "4.0", "4.1", "4.2"):
@@ -24,7 +18,7 @@ def _parse_version(value: object) -> str:
 
 
 _PARSERS = {
-    "device": _parse_device,
+    "device": urls.parse_device,
     "mountport": urls.parse_port,
     "timeout": urls.parse_timeout,
     "version": _parse_version,
@@ -47,17 +41,7 @@ def parse_source(
         host=host,
         port=port,
         path=urls.decode_path(parts.path) or b"/",
-        device=_device_for(parts.scheme, chosen.get("device")),
+        device=urls.device_for(parts.scheme, chosen.get("device"), tcp="nfs", rdma="nfs+rdma"),
         mount_port=chosen.get("mountport"),
         timeout=chosen.get("timeout", default_timeout),
     )
-
-
-def _device_for(scheme: str, device: str | None) -> str:
-    if scheme == "nfs":
-        if device not in (None, "tcp"):
-            raise UrlError(f"nfs:// is plain TCP; write nfs+rdma:// to use device {device!r}")
-        return "tcp"
-    if device == "tcp":
-        raise UrlError("nfs+rdma:// needs an RDMA device; write nfs:// to use TCP")
-    return device or "auto"

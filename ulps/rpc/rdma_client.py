@@ -12,7 +12,8 @@ from rdma import Access, Buffer, MemoryRegion, Status, WorkCompletion
 
 from ..buffers import Landing, allocate_lazily
 from ..framing import protocol_error
-from .client import Call, Link
+from ..reconnecting import Link
+from .client import Call
 from .codec import WORD, Message, XdrError
 from .messages import PREAMBLE, REPLY
 from .rdma_wire import (
@@ -47,7 +48,7 @@ class _Exchange:
         self.reply_buffer: Landing | None = None
 
 
-class RdmaLink(Link):
+class RdmaLink(Link[Call]):
     def __init__(self, device: rdma.Device, inline_size: int) -> None:
         self._domain = device.create_protection_domain()
         self._queue_pair = self._domain.create_queue_pair(
@@ -183,7 +184,7 @@ def _refusal(code: int) -> OSError:
 
 async def connect_over_rdma(
     device: rdma.Device, host: str, port: int, inline_size: int = INLINE_SIZE
-) -> Link:
+) -> Link[Call]:
     link = RdmaLink(device, inline_size)
     try:
         await link.connect(host, port)

@@ -6,11 +6,12 @@ from typing import Any
 
 import trio
 
-from rdma.sockets import connect_tcp, resolve
+from rdma.sockets import connect_to_host
 
 from ..buffers import BufferPool
 from ..framing import FrameStream, protocol_error
-from .client import Call, Link
+from ..reconnecting import Link
+from .client import Call
 from .codec import WORD, Message, XdrError
 from .messages import MAX_MESSAGE, PREAMBLE, REPLY
 from .service import MAX_CALLS, Request, Responder, Service
@@ -52,7 +53,7 @@ class RecordStream:
             self._deliver(memoryview(record))
 
 
-class TcpLink(Link):
+class TcpLink(Link[Call]):
     def __init__(self, connection: socket.socket) -> None:
         self._pool = BufferPool()
         self._records = RecordStream(connection, self._pool, self._take_reply)
@@ -78,14 +79,8 @@ class TcpLink(Link):
         self._pool.give_back(record)
 
 
-async def connect_over_tcp(host: str, port: int) -> Link:
-    *first, last = await resolve(host, port)
-    for address in first:
-        try:
-            return TcpLink(await connect_tcp(address, reserved_port=True))
-        except OSError:
-            continue
-    return TcpLink(await connect_tcp(last, reserved_port=True))
+async def connect_over_tcp(host: str, port: int) -> Link[Call]:
+    return TcpLink(await connect_to_host(host, port, reserved_port=True))
 
 
 class _TcpResponder(Responder):

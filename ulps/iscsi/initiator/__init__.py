@@ -1,0 +1,1 @@
+"""The initiator: sessions that outlive their connections, over either datamover."""
