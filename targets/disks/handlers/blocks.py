@@ -63,12 +63,16 @@ _FORMS: dict[int, tuple[Callable[[bytes], tuple[int, int, int, int]], int]] = {
 }
 
 
-def named_range(request: Request, max_blocks: int, min_blocks: int = 0) -> tuple[int, int, int]:
+def named_range(
+    request: Request, max_blocks: int, zero_is_rest: bool = False
+) -> tuple[int, int, int]:
     """The flags of the CDB, and the offset and length in bytes of its range."""
     parse, length_field = _FORMS[request.cdb[0] >> 5]
     _, flags, address, blocks = parse(request.cdb)
+    if zero_is_rest and not blocks:
+        blocks = max(request.unit.blocks - address, 1)
     offset, length = request.unit.locate(address, blocks)
-    if not min_blocks <= blocks <= max_blocks:
+    if blocks > max_blocks:
         raise invalid_field(length_field)
     return flags, offset, length
 

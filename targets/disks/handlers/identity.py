@@ -75,7 +75,7 @@ def _block_limits(request: Request) -> bytes:
     unit = request.unit
     granularity = -(-(unit.store.allocation_unit or 0) // unit.block_size)
     limits = wire.BlockLimits(
-        write_same_needs_length=True,
+        write_same_needs_length=False,
         max_compare_and_write=MAX_COMPARE_AND_WRITE,
         optimal_granularity=4096 // unit.block_size,
         max_transfer=unit.max_transfer_blocks,

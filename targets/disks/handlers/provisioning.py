@@ -65,7 +65,7 @@ async def unmap(request: Request) -> None:
 @COMMANDS.add(Opcode.WRITE_SAME_16, "08" + RANGE_16, Access.WRITE)
 async def write_same(request: Request) -> None:
     unit = request.unit
-    flags, offset, length = named_range(request, MAX_WRITE_SAME_BLOCKS, min_blocks=1)
+    flags, offset, length = named_range(request, MAX_WRITE_SAME_BLOCKS, zero_is_rest=True)
     if flags & _UNMAP and not unit.thin:
         raise invalid_field(1)
     block = bytes(exact_data(request, unit.block_size))
