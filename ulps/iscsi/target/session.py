@@ -101,8 +101,10 @@ class Session:
                 return
 
     async def _wait_for_silence(self, duration: float) -> None:
-        while (deadline := self.mover.last_heard + duration) > trio.current_time():
-            await trio.sleep_until(deadline)
+        heard = None
+        while heard != self.mover.last_heard:
+            heard = self.mover.last_heard
+            await trio.sleep_until(heard + duration)
 
     def _take(self, header: Header, data: memoryview, route: Any) -> None:
         tasks = self.tasks
