@@ -19,21 +19,23 @@ MAX_LOGGED_CLIENTS = 64
 class AccessRules:
     """The networks of `--allow`, or loopback if there are none."""
 
-    def __init__(self, allow: Iterable[str]) -> None:
-        self._chosen = [_parse_network(text) for text in allow]
+    def __init__(self, allow: Iterable[str], *, option: str = "--allow") -> None:
+        self._option = option
+        self._chosen = [parse_network(text) for text in allow]
         self._networks = self._chosen or [ip_network(text) for text in _LOOPBACK]
         self._logged: set[IPv4Address | IPv6Address] = set()
         self._logged_since = 0.0
 
     def __str__(self) -> str:
-        rules = " ".join(f"--allow {network}" for network in self._chosen)
-        return rules or "loopback only, as no --allow was given"
+        rules = " ".join(f"{self._option} {network}" for network in self._chosen)
+        return rules or f"loopback only, as no {self._option} was given"
 
     def check_listening(self, address: Address) -> None:
         if not self._chosen and not ip_address(address.host).is_loopback:
             raise OSError(
                 errno.EINVAL,
-                f"other machines can reach {address}; say which may connect with --allow CIDR",
+                f"other machines can reach {address}; "
+                f"say which may connect with {self._option} CIDR",
             )
 
     def covers(self, client: IPv4Address | IPv6Address) -> bool:
@@ -55,7 +57,7 @@ class AccessRules:
         return False
 
 
-def _parse_network(text: str) -> IPv4Network | IPv6Network:
+def parse_network(text: str) -> IPv4Network | IPv6Network:
     try:
         widened = ip_network(text, strict=False)
     except ValueError:

@@ -29,20 +29,27 @@ class _InterfaceAddress(ctypes.Structure):
     )
 
 
+def split_host(text: str) -> tuple[str, int | None]:
+    match = _HOST_AND_PORT.fullmatch(text)
+    if not match or int(match["port"] or 0) > _MAX_PORT:
+        raise OSError(
+            errno.EINVAL, f"{text!r}: write HOST:PORT, such as 127.0.0.1:2049 or [::1]:2049"
+        )
+    return match["v6"] or match["host"], int(match["port"]) if match["port"] else None
+
+
 async def resolve_listening(
     listen: Iterable[str], default_ports: Sequence[int]
 ) -> list[list[Address]]:
     """For each `HOST[:PORT]` and port, the addresses that the host stands for."""
     groups = []
     for text in listen:
-        match = _HOST_AND_PORT.fullmatch(text)
-        if not match or int(match["port"] or 0) > _MAX_PORT:
-            raise OSError(
-                errno.EINVAL,
-                f"cannot listen on {text!r}: write HOST:PORT, such as 127.0.0.1:2049 or [::1]:2049",
-            )
-        for port in [int(match["port"])] if match["port"] else default_ports:
-            groups.append(await resolve(match["v6"] or match["host"], port))
+        try:
+            host, chosen = split_host(text)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot listen on {error.strerror}") from None
+        for port in default_ports if chosen is None else [chosen]:
+            groups.append(await resolve(host, port))
     return groups
 
 

@@ -2,9 +2,10 @@
 
 import resource
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -92,6 +93,29 @@ def target(images: tuple[str, ...], **options: Any) -> None:
     trio.run(_run_until_signalled, partial(serve_disks, images, **options))
 
 
+@click.command()
+@click.option("--config", required=True, metavar="FILE", help="The configuration, in TOML.")
+@click.option("--check", is_flag=True, help="Only check it. A running daemon is not disturbed.")
+def daemon(config: str, check: bool) -> None:
+    """Serve the targets and NFS exports of a configuration file.
+
+    Prints each URL that reaches them, then "ready", and runs until SIGTERM or Ctrl-C.
+    SIGHUP applies the file's changes.
+    """
+    from .daemon import running
+
+    if check:
+        trio.run(running.check, Path(config))
+        click.echo("ok")
+    else:
+        _raise_descriptor_limit()
+        trio.run(running.run, Path(config), _announce)
+
+
+def _announce(urls: Iterable[str]) -> None:
+    click.echo("\n".join([*urls, "ready"]))
+
+
 def _raise_descriptor_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # The server fits itself into any limit.
@@ -102,5 +126,5 @@ async def _run_until_signalled(serve: Callable[..., Awaitable[None]]) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with open_background_nursery() as nursery:
             server = await nursery.start(serve)
-            click.echo("\n".join([*server.urls, "ready"]))
+            _announce(server.urls)
             await anext(signals)

@@ -176,6 +176,12 @@ def share_byte(descriptor: int, offset: int) -> bool:
     return True
 
 
+def unlock_byte(descriptor: int, offset: int) -> None:
+    fcntl.fcntl(
+        descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, os.SEEK_SET, offset, 1, 0)
+    )
+
+
 def is_byte_locked(descriptor: int, offset: int) -> bool:
     """Whether another open file holds any lock on the byte."""
     request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0)

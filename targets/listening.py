@@ -16,6 +16,8 @@ from rdma import Address, ConnectionRequest, StreamDevice
 from rdma.nurseries import open_background_nursery
 from rdma.sockets import accept_tcp, address_of, close_socket, listen_tcp
 
+from .holding import Held, Holder, open_holder
+
 logger = logging.getLogger(__name__)
 
 TCP = "tcp"
@@ -44,34 +46,42 @@ class Endpoint(NamedTuple):
     address: Address
 
 
+class _Place(NamedTuple):
+    """What one address needs bound. A move keeps the places that stay the same."""
+
+    address: Address
+    repetition: int
+    """Each mention of port 0 gets a port of its own."""
+    has_socket: bool
+    own_listeners: tuple[str, ...]
+    """The devices that do not run on the TCP socket."""
+
+
 @asynccontextmanager
 async def open_listeners(
     addresses: Sequence[Sequence[Address]],
     transports: Sequence[str],
     handlers: Handlers,
 ) -> AsyncIterator[list[Endpoint]]:
-    """Serve connections until the block ends.
-
-    Each item of `addresses` holds the addresses of one host, at least one of which must be this
-    machine's.
-    """
-    _check_transports(transports)
-    async with AsyncExitStack() as resources:
-        # The default device is opened even when it is not served, to refuse its clients in words.
-        devices = {
-            name: await resources.enter_async_context(rdma.open_device(name))
-            for name in dict.fromkeys([*transports, DEFAULT_DEVICE])
-            if name != TCP
-        }
-        acceptor = _Acceptor(devices, list(dict.fromkeys(transports)), handlers)
-        for alternatives in addresses:
-            await acceptor.bind_host(alternatives, resources)
-        async with open_background_nursery() as nursery:
-            acceptor.start(nursery)
-            yield acceptor.endpoints
+    """Serve connections until the block ends. The arguments are as for `Acceptor.moving`."""
+    async with open_acceptor(handlers) as acceptor:
+        async with acceptor.moving(addresses, transports) as start_accepting:
+            start_accepting()
+        yield acceptor.endpoints
 
 
-def _check_transports(transports: Sequence[str]) -> None:
+@asynccontextmanager
+async def open_acceptor(handlers: Handlers) -> AsyncIterator["Acceptor"]:
+    """It listens nowhere until it is moved. Leaving the block ends its connections."""
+    async with (
+        open_holder() as devices,
+        open_background_nursery() as connections,
+        open_holder() as listeners,
+    ):
+        yield Acceptor(devices, connections, listeners, handlers)
+
+
+def check_transports(transports: Sequence[str]) -> None:
     known = [*rdma.device_names(), TCP]
     for name in transports:
         if name not in known:
@@ -80,32 +90,100 @@ def _check_transports(transports: Sequence[str]) -> None:
             )
 
 
-class _Acceptor:
+class Acceptor:
     def __init__(
-        self,
-        devices: dict[str, rdma.Device],
-        transports: list[str],
-        handlers: Handlers,
+        self, devices: Holder, connections: trio.Nursery, listeners: Holder, handlers: Handlers
     ) -> None:
-        self.endpoints: list[Endpoint] = []
-        self._devices, self._transports = devices, transports
-        self._handlers = handlers
+        self._device_holder, self._listener_holder = devices, listeners
+        self._nursery, self._handlers = connections, handlers
+        self._devices: dict[str, rdma.Device] = {}
+        self._stream_devices: dict[str, StreamDevice] = {}
+        self._transports: list[str] = []
+        self._bound: dict[_Place, Held[list[Endpoint]]] = {}
         self._refused: set[str] = set()
-        self._stream_devices = {
-            name: device for name, device in devices.items() if isinstance(device, StreamDevice)
-        }
-        self._sockets: list[socket.socket] = []
-        self._listeners: list[rdma.Listener] = []
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._max_connections = min(MAX_CONNECTIONS, descriptors // 2)
         self._connections = 0
         self._was_full = False
 
-    async def bind_host(self, alternatives: Sequence[Address], resources: AsyncExitStack) -> None:
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint(name, address)
+            for held in self._bound.values()
+            for kind, address in held.value
+            for name in (self._over_tcp(self._transports) if kind == TCP else [kind])
+        ]
+
+    @asynccontextmanager
+    async def moving(
+        self, addresses: Sequence[Sequence[Address]], transports: Sequence[str]
+    ) -> AsyncIterator[Callable[[], None]]:
+        """Listen on `addresses` instead, unless the block fails. Connections carry on.
+
+        Each item holds the addresses of one host, at least one of which must be this machine's.
+        The value starts accepting at the new addresses; call it unless the block fails.
+        """
+        check_transports(transports)
+        transports = list(dict.fromkeys(transports))
+        await self._open_devices(transports)
+        hosts = self._places(addresses, transports)
+        wanted = [place for alternatives in hosts for place in alternatives]
+        opened = trio.Event()
+        async with AsyncExitStack() as undo:
+            for place, held in list(self._bound.items()):
+                # 127.0.0.1:N must close before 0.0.0.0:N can open.
+                address = held.value[0].address
+                if place not in wanted and any(new.address.port == address.port for new in wanted):
+                    await self._unbind(place)
+                    undo.push_async_callback(self._bind, place, address, None)
+            for alternatives in hosts:
+                await self._bind_host(alternatives, opened, undo)
+
+            def start_accepting() -> None:
+                self._transports = transports
+                opened.set()
+
+            yield start_accepting
+            undo.pop_all()
+        for place in self._bound.keys() - wanted:
+            await self._unbind(place)
+
+    async def _open_devices(self, transports: list[str]) -> None:
+        # The default device is opened even when it is not served, to refuse its clients in words.
+        for name in [*transports, DEFAULT_DEVICE]:
+            if name != TCP and name not in self._devices:
+                held = await self._device_holder.hold(rdma.open_device(name))
+                self._devices[name] = held.value
+                if isinstance(held.value, StreamDevice):
+                    self._stream_devices[name] = held.value
+
+    def _over_tcp(self, transports: list[str]) -> list[str]:
+        return [name for name in transports if name == TCP or name in self._stream_devices]
+
+    def _places(
+        self, addresses: Sequence[Sequence[Address]], transports: list[str]
+    ) -> list[list[_Place]]:
+        over_tcp = self._over_tcp(transports)
+        others = tuple(name for name in transports if name not in over_tcp)
+        return [
+            [
+                _Place(each, 0 if each.port else addresses[:n].count(host), bool(over_tcp), others)
+                for each in host
+            ]
+            for n, host in enumerate(addresses)
+        ]
+
+    async def _bind_host(
+        self, alternatives: list[_Place], opened: trio.Event, undo: AsyncExitStack
+    ) -> None:
         absent = []
-        for address in alternatives:
+        for place in alternatives:
+            if place in self._bound:
+                continue
             try:
-                await self._bind(address, resources)
+                await self._bind(place, place.address, opened)
+                undo.push_async_callback(self._unbind, place)
             except OSError as error:
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
@@ -113,45 +191,54 @@ class _Acceptor:
         if len(absent) == len(alternatives):
             raise absent[0]
 
-    async def _bind(self, address: Address, resources: AsyncExitStack) -> None:
-        if any(endpoint.address == address for endpoint in self.endpoints):
-            return
-        over_tcp = [
-            name for name in self._transports if name == TCP or name in self._stream_devices
-        ]
-        if over_tcp:
-            listening = listen_tcp(address)
-            resources.callback(close_socket, listening)
-            self._sockets.append(listening)
-            address = address_of(listening.getsockname())
-            self.endpoints += [Endpoint(name, address) for name in over_tcp]
-        for name in self._transports:
-            if name not in over_tcp:
+    async def _bind(self, place: _Place, address: Address, opened: trio.Event | None) -> None:
+        self._bound[place] = await self._listener_holder.hold(self._listen(place, address, opened))
+
+    async def _unbind(self, place: _Place) -> None:
+        await self._bound.pop(place).release()
+
+    @asynccontextmanager
+    async def _listen(
+        self, place: _Place, address: Address, opened: trio.Event | None
+    ) -> AsyncIterator[list[Endpoint]]:
+        async def accept_once_opened(accept: Callable[[], Awaitable[None]]) -> None:
+            if opened is not None:
+                await opened.wait()
+            await accept()
+
+        async with AsyncExitStack() as resources:
+            endpoints, loops = [], []
+            if place.has_socket:
+                listening = listen_tcp(address)
+                resources.callback(close_socket, listening)
+                address = address_of(listening.getsockname())
+                endpoints.append(Endpoint(TCP, address))
+                loops.append(partial(self._accept_streams, listening))
+            for name in place.own_listeners:
                 listener = await rdma.listen(self._devices[name], *address)
-                self._listeners.append(await resources.enter_async_context(listener))
-                self.endpoints.append(Endpoint(name, listener.address))
+                await resources.enter_async_context(listener)
+                endpoints.append(Endpoint(name, listener.address))
+                loops.append(partial(self._accept_requests, listener))
+            async with open_background_nursery() as nursery:
+                for loop in loops:
+                    nursery.start_soon(accept_once_opened, loop)
+                yield endpoints
 
-    def start(self, nursery: trio.Nursery) -> None:
-        for listening in self._sockets:
-            nursery.start_soon(self._accept_streams, listening, nursery)
-        for listener in self._listeners:
-            nursery.start_soon(self._accept_requests, listener, nursery)
-
-    async def _accept_streams(self, listening: socket.socket, nursery: trio.Nursery) -> None:
+    async def _accept_streams(self, listening: socket.socket) -> None:
         while True:
             connection = await accept_tcp(listening)
             if self._take_slot():
-                nursery.start_soon(self._contain, partial(self._dispatch, connection))
+                self._nursery.start_soon(self._contain, partial(self._dispatch, connection))
             else:
                 close_socket(connection)
 
-    async def _accept_requests(self, listener: rdma.Listener, nursery: trio.Nursery) -> None:
+    async def _accept_requests(self, listener: rdma.Listener) -> None:
         while True:
             request = await listener.next_request()
             if self._take_slot():
-                nursery.start_soon(self._contain, partial(self._serve_request, request))
+                self._nursery.start_soon(self._contain, partial(self._serve_request, request))
             else:
-                nursery.start_soon(_refuse, request, "the server has too many connections")
+                self._nursery.start_soon(_refuse, request, "the server has too many connections")
 
     def _take_slot(self) -> bool:
         full = self._connections >= self._max_connections

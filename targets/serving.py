@@ -20,7 +20,7 @@ from .addresses import reachable_at, resolve_listening
 from .files.tree import open_directory
 from .listening import DEFAULT_DEVICE, DEFAULT_TRANSPORTS, TCP, Endpoint, Handlers, open_listeners
 
-_DEFAULT_HOST = "127.0.0.1"
+DEFAULT_HOST = "127.0.0.1"
 _NFS_TCP_PORT = 2049
 _NFS_RDMA_PORT = 20049
 NFS_PORTS = (_NFS_TCP_PORT, _NFS_RDMA_PORT)
@@ -68,7 +68,7 @@ async def guarded_addresses(
     listen: Sequence[str], default_ports: Sequence[int], rules: AccessRules
 ) -> list[list[Address]]:
     """Where to listen, unless that would be beyond loopback with no rule."""
-    addresses = await resolve_listening(listen or [_DEFAULT_HOST], default_ports)
+    addresses = await resolve_listening(listen or [DEFAULT_HOST], default_ports)
     for alternatives in addresses:
         for address in alternatives:
             rules.check_listening(address)

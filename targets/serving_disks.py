@@ -15,11 +15,12 @@ from ulps.iscsi.chap import Account
 from ulps.iscsi.portal import Authentication, Offering, Target
 from ulps.iscsi.secrets import read_secret
 from ulps.iscsi.target import IscsiServer
+from ulps.scsi.device import MAX_LUN
 
 from .access import AccessRules
 from .disks.device import DiskDevice
 from .disks.image import open_image
-from .disks.luns import MAX_LUN, check_geometry, make_unit
+from .disks.luns import check_geometry, make_unit
 from .disks.naming import default_target_name, identity_of, image_identity, normal_name
 from .disks.store import BackingStore
 from .listening import DEFAULT_TRANSPORTS, TCP, Endpoint, Handlers, open_listeners

@@ -7,11 +7,12 @@ import pkgutil
 import select
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import click
 
+from .commands.concealing import concealer
 from .terminal import KILLED_BY, printable
 
 logger = logging.getLogger(__name__)
@@ -20,11 +21,13 @@ logger = logging.getLogger(__name__)
 _COMMANDS = {
     "serve": ("ulps.targets.commands:serve", "Export a directory over NFS."),
     "target": ("ulps.targets.commands:target", "Serve disks over iSER and iSCSI."),
-    "mount": ("ulps.fuse.commands:mount", "Mount an export on a directory."),
-    "ls": ("ulps.commands.show:ls", "List a directory."),
-    "stat": ("ulps.commands.show:stat", "Show a file's attributes."),
-    "cat": ("ulps.commands.show:cat", "Write files to standard output."),
-    "cp": ("ulps.commands.copy:cp", "Copy files to, from or between servers."),
+    "daemon": ("ulps.targets.commands:daemon", "Serve the exports and disks of a file."),
+    "mount": ("ulps.fuse.commands:mount", "Mount an export or a LUN on a directory."),
+    "discover": ("ulps.commands.survey:discover", "Find the LUNs behind an iSCSI portal."),
+    "ls": ("ulps.commands.show:ls", "List a directory, a portal or a target."),
+    "stat": ("ulps.commands.show:stat", "Show a file's or a LUN's attributes."),
+    "cat": ("ulps.commands.show:cat", "Write files or LUNs to standard output."),
+    "cp": ("ulps.commands.copy:cp", "Copy files or LUNs to, from or between servers."),
     "ping": ("rdma.commands:ping", "Test an RDMA connection, as either end of rping."),
 }
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
@@ -46,10 +49,15 @@ class _LazyGroup(click.Group):
 
 
 class _EscapingFormatter(logging.Formatter):
+    def __init__(self, conceal: Callable[[str], str]) -> None:
+        super().__init__()
+        self._conceal = conceal
+
     def format(self, record: logging.LogRecord) -> str:
-        lines = [f"ulps: {record.levelname.lower()}: {record.getMessage()}"]
+        lines = [f"ulps: {record.levelname.lower()}: {self._conceal(record.getMessage())}"]
         if record.exc_info:
-            lines += [f"  {line}" for line in self.formatException(record.exc_info).split("\n")]
+            traceback = self._conceal(self.formatException(record.exc_info))
+            lines += [f"  {line}" for line in traceback.split("\n")]
         return "\n".join(map(printable, lines))
 
 
@@ -64,7 +72,7 @@ class _EscapingFormatter(logging.Formatter):
 def root(context: click.Context, verbose: int) -> None:
     """RDMA storage in user space: no RDMA hardware, kernel module or root."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_EscapingFormatter())
+    handler.setFormatter(_EscapingFormatter(context.obj))
     logging.basicConfig(level=_LOG_LEVELS[min(verbose, len(_LOG_LEVELS) - 1)], handlers=[handler])
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
@@ -72,20 +80,21 @@ def root(context: click.Context, verbose: int) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. Whatever goes wrong becomes one line on standard error."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    conceal = concealer(words)
     try:
-        words = list(sys.argv[1:] if arguments is None else arguments)
-        with root.make_context("ulps", words) as context:
+        with root.make_context("ulps", words, obj=conceal) as context:
             root.invoke(context)
         if sys.stdout:
             sys.stdout.flush()
     except BaseException as error:
-        status = _report(error)
+        status = _report(error, conceal)
         _flush_or_drop_output()
         sys.exit(status)
     sys.exit(0)
 
 
-def _report(failure: BaseException) -> int | str | None:
+def _report(failure: BaseException, conceal: Callable[[str], str]) -> int | str | None:
     """Tell the user of `failure` if they need telling, and return the exit status."""
     errors = list(_leaves(failure))
     if any(isinstance(error, KeyboardInterrupt | click.Abort) for error in errors):
@@ -98,7 +107,7 @@ def _report(failure: BaseException) -> int | str | None:
     if isinstance(error, OSError) and error.errno == errno.EPIPE and _reader_has_left():
         return KILLED_BY + signal.SIGPIPE
     logger.debug("the command failed", exc_info=failure)
-    click.echo(f"ulps: {printable(_describe(error))}", err=True)
+    click.echo(f"ulps: {printable(conceal(_describe(error)))}", err=True)
     return error.exit_code if isinstance(error, click.ClickException) else 1
 
 

@@ -33,7 +33,7 @@ class FileStore(BackingStore):
 
     def __init__(self, descriptor: int, name: str, *, read_only: bool) -> None:
         self.name, self.read_only = name, read_only
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         self.size = self.measure()
         status = os.fstat(descriptor)
         is_file = stat.S_ISREG(status.st_mode)
@@ -53,14 +53,17 @@ class FileStore(BackingStore):
 
     def measure(self) -> int:
         """The image's size now, which `size` follows only when told to."""
-        return os.lseek(self._descriptor, 0, os.SEEK_END)
+        return os.lseek(self.descriptor, 0, os.SEEK_END)
+
+    def is_at(self, path: os.PathLike[str]) -> bool:
+        return os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(self.descriptor))
 
     async def read(self, offset: int, buffer: memoryview) -> None:
         if not self._reads_without_waiting:
             await self._run(self._reading, self._read, offset, buffer)
             return
         try:
-            cached = os.preadv(self._descriptor, (buffer,), offset, os.RWF_NOWAIT)
+            cached = os.preadv(self.descriptor, (buffer,), offset, os.RWF_NOWAIT)
         except OSError as error:
             self._reads_without_waiting = error.errno != errno.EOPNOTSUPP
             cached = 0
@@ -98,7 +101,7 @@ class FileStore(BackingStore):
             try:
                 await self.flush()
             finally:
-                descriptor, self._descriptor = self._descriptor, -1
+                descriptor, self.descriptor = self.descriptor, -1
                 await trio.to_thread.run_sync(os.close, descriptor)
 
     async def _run(
@@ -115,7 +118,7 @@ class FileStore(BackingStore):
 
     def _read(self, offset: int, buffer: memoryview) -> None:
         while buffer:
-            count = os.preadv(self._descriptor, (buffer,), offset)
+            count = os.preadv(self.descriptor, (buffer,), offset)
             if not count:
                 raise self._shrunk()
             offset, buffer = offset + count, buffer[count:]
@@ -124,17 +127,17 @@ class FileStore(BackingStore):
         # Writing past the end would grow the file again, and what it lost would read as zeros.
         self._check_reaches(offset + len(data))
         while data:
-            count = os.pwrite(self._descriptor, data, offset)
+            count = os.pwrite(self.descriptor, data, offset)
             offset, data = offset + count, data[count:]
 
     def _discard(self, offset: int, length: int) -> None:
         self._check_reaches(offset + length)
-        linux.punch_hole(self._descriptor, offset, length)
+        linux.punch_hole(self.descriptor, offset, length)
 
     def _extent(self, offset: int) -> tuple[bool, int]:
         self._check_reaches(offset + 1)
         try:
-            end = os.lseek(self._descriptor, offset, os.SEEK_DATA)
+            end = os.lseek(self.descriptor, offset, os.SEEK_DATA)
         except OSError as error:
             if error.errno != errno.ENXIO:
                 raise
@@ -142,12 +145,12 @@ class FileStore(BackingStore):
         allocated = end == offset
         if allocated:
             # A discard may come between the two seeks.
-            end = max(os.lseek(self._descriptor, offset, os.SEEK_HOLE), offset + 1)
+            end = max(os.lseek(self.descriptor, offset, os.SEEK_HOLE), offset + 1)
         return allocated, min(end, self.size) - offset
 
     def _sync(self) -> None:
         try:
-            os.fdatasync(self._descriptor)
+            os.fdatasync(self.descriptor)
         except OSError as error:
             # Linux reports a lost write once, and the next fdatasync would succeed without it.
             message = (

@@ -20,9 +20,17 @@ _READ, _WRITE, _RESIZE = 0, 1, 3
 
 
 def open_image(
-    path: Path, *, size: int | None = None, read_only: bool = False, force_raw: bool = False
+    path: Path,
+    *,
+    size: int | None = None,
+    read_only: bool = False,
+    force_raw: bool = False,
+    beside: FileStore | None = None,
 ) -> FileStore:
-    """`size` creates a missing image, and changes no other. This blocks."""
+    """`size` creates a missing image, and changes no other. This blocks.
+
+    `beside` is our own read-only store of this image, which the new one is to replace.
+    """
     check_image(path, size=size, read_only=read_only, force_raw=force_raw)
     try:
         with ExitStack() as on_failure:
@@ -31,7 +39,7 @@ def open_image(
             flags = os.O_RDONLY if read_only else os.O_RDWR
             descriptor = os.open(path, flags | (os.O_EXCL if path.is_block_device() else 0))
             on_failure.callback(os.close, descriptor)
-            _lock(descriptor, read_only)
+            _lock(descriptor, read_only, beside)
             store = FileStore(descriptor, str(path), read_only=read_only)
             on_failure.pop_all()
     except OSError as error:
@@ -96,11 +104,15 @@ def _create(path: Path, size: int) -> None:
     sync_directory(path.parent)
 
 
-def _lock(descriptor: int, read_only: bool) -> None:
+def _lock(descriptor: int, read_only: bool, beside: FileStore | None) -> None:
     used, denied = [_READ] if read_only else [_READ, _WRITE], [_WRITE, _RESIZE]
     ours = [_USES + n for n in used] + [_DENIES + n for n in denied]
     conflicting = [_DENIES + n for n in used] + [_USES + n for n in denied]
     # Claim first and look second, so that of two who race, at least one sees the other.
     claimed = all(linux.share_byte(descriptor, offset) for offset in ours)
-    if not claimed or any(linux.is_byte_locked(descriptor, offset) for offset in conflicting):
-        raise OSError(errno.EBUSY, "it is in use, as another LUN or by a program such as QEMU")
+    with ExitStack() as afterwards:
+        if claimed and beside is not None:
+            linux.unlock_byte(beside.descriptor, _DENIES + _WRITE)
+            afterwards.callback(linux.share_byte, beside.descriptor, _DENIES + _WRITE)
+        if not claimed or any(linux.is_byte_locked(descriptor, offset) for offset in conflicting):
+            raise OSError(errno.EBUSY, "it is in use, as another LUN or by a program such as QEMU")

@@ -14,8 +14,6 @@ from .unit import LogicalUnit
 logger = logging.getLogger(__name__)
 
 BLOCK_SIZES = (512, 4096)
-MAX_LUN = 16383
-"""The last that flat addressing reaches (SAM-5, section 4.7.7.3)."""
 
 
 def check_geometry(name: str, size: int, block_size: int | None) -> None:

@@ -1,7 +1,7 @@
 """Names that stay the same across restarts, with nothing stored."""
 
 import errno
-import hashlib
+import hmac
 import os
 import re
 import socket
@@ -20,9 +20,8 @@ def identity_of(*names: str) -> bytes:
     host = os.fsencode(socket.gethostname())
     with suppress(OSError):
         host = Path("/etc/machine-id").read_bytes().strip() or host
-    return hashlib.sha256(b"\0".join([b"ulps disk 1", host, *map(os.fsencode, names)])).digest()[
-        :16
-    ]
+    # machine-id(5) asks for a keyed hash, so that the ID itself never reaches the network.
+    return hmac.digest(host, b"\0".join([b"ulps disk", *map(os.fsencode, names)]), "sha256")[:16]
 
 
 def image_identity(path: Path) -> bytes:

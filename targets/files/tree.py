@@ -72,16 +72,21 @@ async def open_directory(
             yield tree
     finally:
         with trio.CancelScope(shield=True):
+            await tree.wait_until_idle()
             await trio.to_thread.run_sync(tree.close)
 
 
-def _open_resolver(path: Path, state_dir: str | os.PathLike[str] | None) -> Resolver:
+def open_root(path: Path) -> int:
     try:
-        root = Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+        return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         remedy = "name an existing directory that this user can read"
         message = f"cannot export {str(path)!r}: {error.strerror}; {remedy}"
         raise OSError(error.errno, message) from None
+
+
+def _open_resolver(path: Path, state_dir: str | os.PathLike[str] | None) -> Resolver:
+    root = Descriptor(open_root(path))
     try:
         real_path = os.readlink(linux.path_of(root.number))
         linux.check_access(root.number, os.F_OK)
@@ -118,6 +123,8 @@ class DirectoryTree(FileTree):
         self._reading, self._writing = Pace(slow=0.002), Pace(slow=0.004)
         self._listing = Pace(slow=0.004)
         self._sleeping_sweeper: trio.Event | None = None
+        self._in_threads = 0
+        self._awaiting_idle = trio.lowlevel.ParkingLot()
 
     async def _run(
         self, pace: Pace, operation: Callable[[*Arguments], T], *arguments: *Arguments
@@ -133,6 +140,7 @@ class DirectoryTree(FileTree):
             finally:
                 if (end := monotonic()) - start > pace.slow:
                     pace.stalled(start, end)
+        self._in_threads += 1
         try:
             for _ in range(_MAX_SEARCHES):
                 try:
@@ -141,8 +149,15 @@ class DirectoryTree(FileTree):
                     handle = unknown.handle
                 await self._searcher.locate(handle)
         finally:
+            self._in_threads -= 1
+            self._awaiting_idle.unpark_all()
             self._wake_sweeper()
         raise error_for(Status.JUKEBOX, "the file keeps moving")
+
+    async def wait_until_idle(self) -> None:
+        """An export can be withdrawn while its connections, and their requests, go on."""
+        while self._in_threads:
+            await self._awaiting_idle.park()
 
     def _wake_sweeper(self) -> None:
         if self._sleeping_sweeper is not None:

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Sequence
+from weakref import WeakSet
 
 import rdma
 from rdma.sockets import address_of, close_socket
@@ -19,10 +20,24 @@ class NfsServer:
 
     def __init__(self, exports: Sequence[Export]) -> None:
         self._exports = tuple(exports)
+        self._visitors: WeakSet[Visitor] = WeakSet()
+        self._starts_inline = all(export.tree.starts_inline for export in exports)
         self._service = Service(
-            [server.PROGRAM, mount_server.PROGRAM],
-            starts_inline=all(export.tree.starts_inline for export in exports),
+            [server.PROGRAM, mount_server.PROGRAM], starts_inline=self._starts_inline
         )
+
+    def offer(self, exports: Sequence[Export]) -> None:
+        """Serve `exports` instead, on the connections that are open too."""
+        if self._starts_inline and not all(export.tree.starts_inline for export in exports):
+            raise ValueError("this server began with trees that start inline, and takes no others")
+        self._exports = tuple(exports)
+        for visitor in self._visitors:
+            visitor.see(self._exports)
+
+    def _welcome(self, host: str) -> Visitor:
+        visitor = Visitor(self._exports, host)
+        self._visitors.add(visitor)
+        return visitor
 
     async def serve_stream(self, connection: socket.socket) -> None:
         try:
@@ -30,8 +45,8 @@ class NfsServer:
         except OSError:  # it has hung up already
             close_socket(connection)
             return
-        await serve_over_tcp(self._service, connection, host, Visitor(self._exports, host))
+        await serve_over_tcp(self._service, connection, host, self._welcome(host))
 
     async def serve_rdma(self, request: rdma.ConnectionRequest) -> None:
-        visitor = Visitor(self._exports, request.peer_address.host)
+        visitor = self._welcome(request.peer_address.host)
         await serve_over_rdma(self._service, request, visitor)

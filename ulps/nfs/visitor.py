@@ -26,17 +26,22 @@ def _squash(who: Credentials, forbidden: tuple[int, ...]) -> Credentials:
 class Visitor:
     def __init__(self, exports: Sequence[Export], host: str) -> None:
         self._host = host
-        address = ip_address(host)
+        self._last_caller: tuple[Credentials, Grant, Credentials] | None = None
+        self.see(exports)
+
+    def see(self, exports: Sequence[Export]) -> None:
+        """From the next call on, `exports` and their rules apply."""
+        address = ip_address(self._host)
         self.exports = exports
         self._terms = {
             export.tree.root[:HANDLE_PREFIX_SIZE]: (export.tree, export.grant(address))
             for export in exports
         }
         self._denial_logged = False
-        self._last_caller: tuple[Credentials, Grant, Credentials] | None = None
 
     def grant(self, handle: Handle) -> Grant | None:
-        return self._terms[handle[:HANDLE_PREFIX_SIZE]][1]
+        terms = self._terms.get(handle[:HANDLE_PREFIX_SIZE])
+        return terms[1] if terms else None
 
     def enter(
         self, handle: Handle, who: Credentials, *, to_change: bool = False

@@ -1,0 +1,1 @@
+"""Serves the targets and exports of a configuration file, and follows its changes."""

@@ -1,0 +1,174 @@
+"""The daemon's targets."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
+
+import trio
+
+from rdma import Address
+from ulps.iscsi.portal import Offering, Target
+from ulps.iscsi.target import IscsiServer
+
+from ..access import AccessRules
+from ..addresses import split_host
+from ..disks.device import DiskDevice
+from ..disks.file_store import FileStore
+from ..disks.image import check_image, open_image
+from ..disks.luns import check_geometry, make_unit
+from ..disks.memory_store import MemoryStore
+from ..disks.naming import identity_of, image_identity
+from ..disks.unit import LogicalUnit
+from ..holding import Held
+from . import schema
+from .change import Change
+from .loading import blaming
+
+
+@dataclass(frozen=True)
+class _Disk:
+    store: FileStore | MemoryStore
+    image: Held[FileStore] | None
+    unit: LogicalUnit
+    settings: tuple[object, ...]
+    """A change in any of these needs a new unit."""
+
+
+def check_disks(configuration: schema.Configuration) -> None:
+    """This blocks."""
+    for key, _, _, lun in _luns(configuration):
+        with blaming(key):
+            size = lun.size or 0
+            if lun.path is not None:
+                size = check_image(
+                    lun.path, size=lun.size, read_only=lun.read_only, force_raw=lun.force_raw
+                )
+            check_geometry("it", size, lun.block_size)
+
+
+def _luns(configuration: schema.Configuration) -> Iterator[tuple[str, str, int, schema.Lun]]:
+    """Each LUN's key, target, number and table."""
+    for outer, target in enumerate(configuration.target):
+        for inner, (number, lun) in enumerate(zip(target.numbers(), target.lun, strict=True)):
+            key = f"target[{outer}].lun[{inner}].{'path' if lun.path else 'size'}"
+            yield key, target.name, number, lun
+
+
+class Disks:
+    def __init__(self) -> None:
+        self.server = IscsiServer(Offering({}))
+        self._disks: dict[bytes, _Disk] = {}
+        self._devices: dict[str, DiskDevice] = {}
+
+    async def prepare(self, configuration: schema.Configuration, change: Change) -> None:
+        disks: dict[bytes, _Disk] = {}
+        units: dict[str, dict[int, LogicalUnit]] = {each.name: {} for each in configuration.target}
+        for key, name, number, lun in _luns(configuration):
+            identity = image_identity(lun.path) if lun.path else identity_of(name, str(number))
+            with blaming(key):
+                disk = await self._prepare_disk(lun, identity, configuration.state_dir, change)
+            disks[identity], units[name][number] = disk, disk.unit
+        for identity, old in self._disks.items():
+            new = disks.get(identity)
+            if new is None or new.unit is not old.unit:
+                change.cleanups.append(old.unit.quiesce)
+            if old.image and (new is None or new.image is not old.image):
+                change.cleanups.append(old.image.release)
+        devices = {name: self._devices.get(name) or DiskDevice(name, units[name]) for name in units}
+        offering = _offering(configuration, devices)
+
+        def switch() -> None:
+            for name in devices.keys() & self._devices.keys():
+                devices[name].set_units(units[name])
+            self._disks, self._devices = disks, devices
+            self.server.offer(offering)
+
+        change.switches.append(switch)
+
+    async def _prepare_disk(
+        self, lun: schema.Lun, identity: bytes, state_dir: Path | None, change: Change
+    ) -> _Disk:
+        old = self._disks.get(identity)
+        store: FileStore | MemoryStore
+        if lun.path is None:
+            image, size = None, lun.size or 0
+            store = old.store if old else MemoryStore(size)
+        else:
+            image = await _prepare_image(lun, lun.path, old.image if old else None, change)
+            store, size = image.value, image.value.measure()
+        if size < store.size:
+            raise OSError(
+                errno.EINVAL,
+                f"a disk cannot shrink from {store.size:,} bytes while it is served; "
+                "remove the LUN and reload first",
+            )
+        settings = (store, lun.block_size, lun.read_only, lun.serial)
+        if old and old.settings == settings:
+            unit = old.unit
+        else:
+            unit = make_unit(
+                store,
+                identity,
+                block_size=lun.block_size,
+                read_only=lun.read_only,
+                state_dir=state_dir,
+                serial=lun.serial,
+            )
+        disk = _Disk(store, image, unit, settings)
+        if size > store.size:
+            change.switches.append(partial(_grow, disk, size))
+        return disk
+
+
+async def _prepare_image(
+    lun: schema.Lun, path: Path, old: Held[FileStore] | None, change: Change
+) -> Held[FileStore]:
+    if old and not old.value.is_at(path):
+        raise OSError(
+            errno.ESTALE,
+            f"{str(path)!r} is no longer the file that is served; remove the LUN and reload first",
+        )
+    if old and (lun.read_only or not old.value.read_only):
+        return old
+    opener = partial(
+        open_image,
+        path,
+        size=lun.size,
+        read_only=lun.read_only,
+        force_raw=lun.force_raw,
+        beside=old.value if old else None,
+    )
+    return await change.hold(aclosing(await trio.to_thread.run_sync(opener)))
+
+
+def _grow(disk: _Disk, size: int) -> None:
+    disk.store.size = size
+    disk.unit.capacity_changed()
+
+
+def _offering(configuration: schema.Configuration, devices: dict[str, DiskDevice]) -> Offering:
+    targets = {
+        target.name: Target(
+            devices[target.name],
+            partial(_denial, AccessRules(target.allow, option="allow"), target.initiators),
+            target.authentication(),
+        )
+        for target in configuration.target
+    }
+    iscsi, advertised = configuration.iscsi, None
+    if iscsi.advertise is not None:
+        host, port = split_host(iscsi.advertise)
+        advertised = Address(host, port or 0)
+    return Offering(targets, iscsi.discovery.authentication(), advertised, iscsi.ping_interval)
+
+
+def _denial(
+    rules: AccessRules, names: list[str], address: IPv4Address | IPv6Address, name: str
+) -> str | None:
+    if names and name.lower() not in names:
+        return f"initiators {', '.join(names)}"
+    return rules.denial(address)

@@ -1,0 +1,66 @@
+"""The daemon's NFS exports."""
+
+import os
+from functools import partial
+from ipaddress import IPv4Address, IPv6Address
+
+import trio
+
+from ulps.nfs.export import Export, FileTree, Grant
+from ulps.nfs.server import NfsServer
+
+from ..access import AccessRules
+from ..files.tree import open_directory, open_root
+from ..holding import Held
+from ..state import state_directory
+from . import schema
+from .change import Change
+from .loading import blaming
+
+
+def check_exports(configuration: schema.Configuration) -> None:
+    """This blocks."""
+    for place, export in enumerate(configuration.export):
+        with blaming(f"export[{place}].directory"):
+            os.close(open_root(export.directory))
+        with blaming("state_dir"):
+            state_directory(configuration.state_dir, outside=export.directory)
+
+
+class Exports:
+    def __init__(self) -> None:
+        self.server = NfsServer([])
+        self._trees: dict[tuple[str, int, int], Held[FileTree]] = {}
+
+    async def prepare(self, configuration: schema.Configuration, change: Change) -> None:
+        trees, exports = {}, []
+        for place, export in enumerate(configuration.export):
+            with blaming(f"export[{place}].directory"):
+                directory = await trio.Path(export.directory).resolve()
+                status = await directory.stat()
+                key = (str(directory), status.st_dev, status.st_ino)
+                trees[key] = self._trees.get(key) or await change.hold(
+                    open_directory(directory, configuration.state_dir)
+                )
+            exports.append(Export(os.fsencode(export.path), trees[key].value, _granting(export)))
+        change.cleanups += [tree.release for key, tree in self._trees.items() if key not in trees]
+
+        def switch() -> None:
+            self._trees = trees
+            self.server.offer(exports)
+
+        change.switches.append(switch)
+
+
+def _granting(export: schema.Export) -> partial[Grant | None]:
+    terms = [
+        (AccessRules(client.allow), Grant(client.read_only, client.root_squash))
+        for client in export.client
+    ]
+    return partial(_first_match, terms)
+
+
+def _first_match(
+    terms: list[tuple[AccessRules, Grant]], client: IPv4Address | IPv6Address
+) -> Grant | None:
+    return next((grant for rules, grant in terms if rules.covers(client)), None)

@@ -1,0 +1,223 @@
+"""The keys of the configuration file."""
+
+import os
+import posixpath
+from collections.abc import Callable, Hashable, Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
+
+from ulps.iscsi import chap
+from ulps.iscsi.portal import Authentication
+from ulps.iscsi.secrets import read_secret
+from ulps.scsi.device import MAX_LUN
+
+from ..access import parse_network
+from ..addresses import split_host
+from ..disks.naming import normal_name
+from ..listening import DEFAULT_TRANSPORTS
+from ..sizes import parse_size
+
+VERSION = 1
+
+
+def _worded(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """pydantic names the key only for a `ValueError`."""
+
+    def validate(value: Any) -> Any:
+        try:
+            return parse(value)
+        except OSError as error:
+            raise ValueError(error.strerror) from None
+
+    return validate
+
+
+def _checked_by(parse: Callable[[str], object]) -> AfterValidator:
+    def validate(text: str) -> str:
+        _worded(parse)(text)
+        return text
+
+    return AfterValidator(validate)
+
+
+def _beside_file(text: object, info: ValidationInfo) -> Path:
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError("should be a path, in quotes")
+    return Path(info.context or "", text)
+
+
+def _export_path(text: str) -> str:
+    if not text.startswith("/") or ".." in text.split("/") or "\0" in text:
+        raise ValueError("should begin with /, and hold no ..")
+    return posixpath.normpath("/" + text.lstrip("/"))
+
+
+def _serial(text: str) -> str:
+    if not (0 < len(text) <= 36 and text.isascii() and text.isprintable()):
+        raise ValueError("should be 1 to 36 printable ASCII characters")
+    return text
+
+
+def _check_unique(what: str, values: Iterable[Hashable]) -> None:
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise ValueError(f"{what} {value!r} appears twice; keep one")
+        seen.add(value)
+
+
+_ONE_OR_MORE = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+# An empty list of rules could mean nobody or everybody.
+_NOT_EMPTY = Field(min_length=1)
+LocalPath = Annotated[Path, BeforeValidator(_beside_file)]
+Name = Annotated[str, AfterValidator(_worded(normal_name))]
+HostAndPort = Annotated[str, _checked_by(split_host)]
+Networks = Annotated[list[Annotated[str, _checked_by(parse_network)]], _NOT_EMPTY, _ONE_OR_MORE]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, hide_input_in_errors=True)
+
+
+class Account(_Table):
+    user: Annotated[str, _NOT_EMPTY]
+    secret: SecretStr | None = None
+    secret_file: LocalPath | None = None
+    secret_env: str | None = None
+    _secret: bytes = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _fetch_secret(self) -> Self:
+        if [self.secret, self.secret_file, self.secret_env].count(None) != 2:
+            raise ValueError("give exactly one of secret, secret_file and secret_env")
+        if self.secret_file is not None:
+            self._secret = _worded(read_secret)(self.secret_file)
+        elif self.secret is not None:
+            self._secret = self.secret.get_secret_value().encode()
+        elif not (value := os.environ.get(self.secret_env or "")):
+            raise ValueError("the variable that secret_env names is not set, or is empty")
+        else:
+            self._secret = os.fsencode(value)
+        if not self._secret:
+            raise ValueError("the secret is empty")
+        return self
+
+    def account(self) -> chap.Account:
+        return chap.Account(self.user, self._secret)
+
+
+class Guarded(_Table):
+    chap: Annotated[list[Account], _NOT_EMPTY, _ONE_OR_MORE] = []
+    mutual_chap: Account | None = None
+
+    @model_validator(mode="after")
+    def _check_accounts(self) -> Self:
+        _check_unique("the CHAP user", (account.user for account in self.chap))
+        if self.mutual_chap is not None:
+            if not self.chap:
+                raise ValueError("mutual_chap needs chap too")
+            if self.mutual_chap.account().secret in (each.account().secret for each in self.chap):
+                # RFC 7143, section 9.2.1
+                raise ValueError("chap and mutual_chap share a secret; give each its own")
+        return self
+
+    def authentication(self) -> Authentication:
+        ours = self.mutual_chap.account() if self.mutual_chap else None
+        return Authentication(tuple(each.account() for each in self.chap), ours)
+
+
+class Lun(_Table):
+    number: Annotated[int, Field(ge=0, le=MAX_LUN)] | None = None
+    path: LocalPath | None = None
+    memory: bool = False
+    size: Annotated[int, BeforeValidator(_worded(parse_size))] | None = None
+    block_size: Literal[512, 4096] | None = None
+    read_only: bool = False
+    serial: Annotated[str, AfterValidator(_serial)] | None = None
+    force_raw: bool = False
+
+    @model_validator(mode="after")
+    def _check_store(self) -> Self:
+        if self.memory == (self.path is not None):
+            raise ValueError("give either path or memory = true")
+        if self.memory and self.size is None:
+            raise ValueError("a LUN in memory needs a size")
+        return self
+
+
+class Target(Guarded):
+    name: Name
+    allow: Networks = []
+    initiators: Annotated[list[Name], _NOT_EMPTY, _ONE_OR_MORE] = []
+    lun: list[Lun] = []
+
+    @model_validator(mode="after")
+    def _check_numbers(self) -> Self:
+        _check_unique("LUN number", self.numbers())
+        return self
+
+    def numbers(self) -> list[int]:
+        return [place if lun.number is None else lun.number for place, lun in enumerate(self.lun)]
+
+
+class Client(_Table):
+    allow: Networks = []
+    read_only: bool = False
+    root_squash: bool = True
+
+
+class Export(_Table):
+    path: Annotated[str, AfterValidator(_export_path)]
+    directory: LocalPath
+    client: Annotated[list[Client], _NOT_EMPTY] = [Client()]
+
+
+class Listening(_Table):
+    listen: Annotated[list[HostAndPort], _NOT_EMPTY, _ONE_OR_MORE] = []
+    device: Annotated[list[str], _NOT_EMPTY, _ONE_OR_MORE] = list(DEFAULT_TRANSPORTS)
+
+
+class Iscsi(Listening):
+    advertise: HostAndPort | None = None
+    ping_interval: Annotated[float, Field(gt=0, le=3600)] = 15.0
+    discovery: Guarded = Guarded()
+
+
+class Configuration(_Table):
+    version: int
+    state_dir: LocalPath | None = None
+    iscsi: Iscsi = Iscsi()
+    nfs: Listening = Listening()
+    target: list[Target] = []
+    export: list[Export] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_version(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        if "version" not in keys:
+            raise ValueError(f"version: is missing; begin the file with version = {VERSION}")
+        if keys["version"] != VERSION:
+            raise ValueError(f"version: this ulps reads only version = {VERSION}")
+        return keys
+
+    @model_validator(mode="after")
+    def _check_across_tables(self) -> Self:
+        luns = [lun for target in self.target for lun in target.lun]
+        _check_unique("target.name:", (target.name for target in self.target))
+        _check_unique("target.lun.path:", (os.path.realpath(lun.path) for lun in luns if lun.path))
+        _check_unique("target.lun.serial:", (lun.serial for lun in luns if lun.serial))
+        _check_unique("export.path:", (export.path for export in self.export))
+        _check_unique("export.directory:", (os.path.realpath(e.directory) for e in self.export))
+        return self
