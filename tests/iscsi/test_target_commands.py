@@ -143,6 +143,25 @@ async def test_commands_wait_for_memory(bench):
     assert [(await script.status())[0].status for _ in range(6)] == [0] * 6
 
 
+@pytest.mark.parametrize("holders_leave", [False, True])
+async def test_sessions_share_the_servers_memory(bench, holders_leave):
+    large = {"reads": True, "expected_length": MAX_TRANSFER}
+    holders = [await bench.session(isid=b"ISID%02d" % number) for number in range(16)]
+    for holder in holders:
+        await start_gated(bench, holder, **large)
+    late, modest = await bench.session(), await bench.session(isid=b"ISID-2")
+    await late.start(NOTHING, 7, **large)
+    await late.ping()
+    await modest.run(READ, 4096)
+    assert 7 not in bench.device.events
+    if holders_leave:
+        for holder in holders:
+            await holder.wire.send_raw(b"\xff" * 48)
+            await holder.expect_end()
+    bench.device.gate.set()
+    assert (await late.status())[0].status == 0
+
+
 @pytest.mark.parametrize(
     ("header", "reason"),
     [

@@ -115,7 +115,7 @@ class Login:
             answers, pairs = [], await self._read_keys()
         self._last_text, visitor.account = text, security.account
         parameters = self._negotiation.parameters()
-        if visitor.target_name is not None and self._mover.is_rdma > parameters.rdma_extensions:
+        if visitor.target_name and self._mover.is_rdma and not parameters.rdma_extensions:
             raise LoginError(LoginStatus.MISSING_PARAMETER, "iSER needs RDMAExtensions=Yes")
         return parameters
 

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import trio
 
@@ -31,6 +32,9 @@ class _Connection:
     login: Login
     tsih: int = 0
     """Nonzero once it has a session."""
+
+
+_LogIn: TypeAlias = Callable[[_Connection, trio.Nursery], Awaitable[None]]
 
 
 class IscsiServer:
@@ -68,7 +72,7 @@ class IscsiServer:
     async def serve_rdma(self, request: rdma.ConnectionRequest) -> None:
         await self._serve(iser.IserDatamover(request), self._log_in)
 
-    async def _serve_socket(self, connection: socket.socket, log_in: "_LogIn") -> None:
+    async def _serve_socket(self, connection: socket.socket, log_in: _LogIn) -> None:
         try:
             mover = TcpDatamover(connection, self._memory.pool)
         except OSError:  # The peer has reset the connection already.
@@ -76,7 +80,7 @@ class IscsiServer:
         else:
             await self._serve(mover, log_in)
 
-    async def _serve(self, mover: Datamover, log_in: "_LogIn") -> None:
+    async def _serve(self, mover: Datamover, log_in: _LogIn) -> None:
         connection = _Connection(mover, Login(mover))
         try:
             # Commands run in the nursery, so those that the device has outlive the connection.
@@ -142,12 +146,9 @@ class IscsiServer:
         log.info("began the session of %s", visitor)
 
     def _session_of(self, visitor: Visitor) -> Session | None:
+        wanted = (visitor.port, visitor.target_name)
         for session in self.sessions.values():
-            other = session.visitor
-            if session.tasks and (other.port, other.target_name) == (
-                visitor.port,
-                visitor.target_name,
-            ):
+            if session.tasks and (session.visitor.port, session.visitor.target_name) == wanted:
                 return session
         return None
 
@@ -157,9 +158,6 @@ class IscsiServer:
             if self._last_tsih not in self.sessions:
                 return self._last_tsih
         raise LoginError(LoginStatus.OUT_OF_RESOURCES, "there are too many sessions")
-
-
-_LogIn = Callable[[_Connection, trio.Nursery], Awaitable[None]]
 
 
 async def _turn_down(connection: _Connection, nursery: trio.Nursery) -> None:

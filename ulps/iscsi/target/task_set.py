@@ -18,8 +18,11 @@ from .task import UNEXPECTED_DATA, WRONG_AMOUNT_OF_DATA, Task, check_condition
 
 MAX_HELD = 8 << 20
 """Buffer bytes that a session's commands hold before further ones wait."""
-MAX_HELD_BY_ALL = 48 << 20
-"""Past this, each session runs one command at a time."""
+CROWDED = 48 << 20
+"""Held by all sessions. Past this, each runs one command at a time."""
+EXHAUSTED = 64 << 20
+"""Past this, sessions take turns to start large commands."""
+LARGE = 16 << 10
 MAX_UNSENT = 1 << 20
 """Bytes of data-in queued on a connection before further commands wait."""
 TASK_OVERHEAD = 2 << 10
@@ -38,6 +41,14 @@ class Memory:
 
     pool: BufferPool = field(default_factory=BufferPool)
     held: int = 0
+    starved: dict["TaskSet", None] = field(default_factory=dict)
+    """Those that hold nothing and wait for memory, the longest-waiting first."""
+
+    def feed_starved(self) -> None:
+        while self.starved and self.held < EXHAUSTED:
+            tasks = next(iter(self.starved))
+            del self.starved[tasks]
+            tasks.resume()
 
 
 class TaskSet:
@@ -127,10 +138,11 @@ class TaskSet:
             if task.burst_end or (must_wait and attribute != HEAD_OF_QUEUE):
                 break
             if self._held and (
-                self._held >= MAX_HELD
-                or self._unsent >= MAX_UNSENT
-                or memory.held >= MAX_HELD_BY_ALL
+                self._held >= MAX_HELD or self._unsent >= MAX_UNSENT or memory.held >= CROWDED
             ):
+                break
+            if memory.held >= EXHAUSTED and task.command.expected_length > LARGE:
+                memory.starved[self] = None
                 break
             waiting.popleft()
             task.started = True
@@ -139,6 +151,13 @@ class TaskSet:
             self._charge(task, TASK_OVERHEAD + min(task.command.expected_length, MAX_TRANSFER))
             self._advance(task)
         self._admitting = False
+
+    def resume(self) -> None:
+        """Called from another session, which must not suffer for this one's faults."""
+        try:
+            self._admit()
+        except Exception as error:
+            self._mover.fail(error)
 
     def _charge(self, task: Task, size: int) -> None:
         task.charge += size
@@ -231,6 +250,8 @@ class TaskSet:
         self._held -= task.charge
         self._memory.held -= task.charge
         self._unsent -= task.unsent
+        if self._memory.starved:
+            self._memory.feed_starved()
         if self._waiting:
             self._admit()
 
@@ -272,4 +293,6 @@ class TaskSet:
         for task in self.on_unit(None):
             self._end(task)
         self._memory.held -= self._held
+        self._memory.starved.pop(self, None)
+        self._memory.feed_starved()
         self.close_nexus()
