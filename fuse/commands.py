@@ -11,7 +11,8 @@ from pathlib import Path
 import click
 import trio
 
-from ulps.nfs.url import SOURCE_KEYS, parse_source
+from ulps.iscsi import url as disk_url
+from ulps.nfs import url as nfs_url
 
 from .background import run_in_background
 from .options import parse_options
@@ -30,22 +31,34 @@ from .requirements import check_machine, check_mount_point
 )
 @click.option("--foreground", is_flag=True, help="Keep running here, and log to standard error.")
 def mount(source: str, directory: str, option_lists: tuple[str, ...], foreground: bool) -> None:
-    """Mount the URL SOURCE on DIR.
+    """Mount the URL SOURCE on DIR. A LUN appears as the file DIR/disk.
 
     Returns once the mount works. End it with `umount DIR` or `fusermount3 -u DIR`.
     """
-    options = parse_options(option_lists, SOURCE_KEYS)
-    export = parse_source(source, default_timeout=math.inf, **options.source)
+    is_disk = disk_url.is_disk_url(source)
+    options = parse_options(option_lists, disk_url.DISK_KEYS if is_disk else nfs_url.SOURCE_KEYS)
+    # Parsed now, as secret files are named from a directory that the daemon leaves.
+    parse = disk_url.parse_source if is_disk else nfs_url.parse_source
+    parsed = parse(source, default_timeout=math.inf, **options.source)
+    label = disk_url.redacted(source) if is_disk else source
     mount_point = Path(os.path.realpath(directory))
     check_mount_point(mount_point)
     _check_pyfuse3()
     check_machine(options)
 
-    from .files.operations import open_export
     from .session import run_mount
 
+    if isinstance(parsed, disk_url.Source):
+        from .disks.operations import open_lun
+
+        opening = open_lun(parsed)
+    else:
+        from .files.operations import open_export
+
+        opening = open_export(parsed, options)
+
     def run(announce: Callable[[], None]) -> None:
-        trio.run(run_mount, open_export(export, options), source, mount_point, options, announce)
+        trio.run(run_mount, opening, label, mount_point, options, announce)
 
     if foreground:
         run(partial(click.echo, "ready"))

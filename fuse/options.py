@@ -44,6 +44,11 @@ def parse_options(lists: Iterable[str], source_keys: Collection[str]) -> Options
             flags.difference_update(_RIVALS[option])
             flags.add(option)
         elif option not in _WITHOUT_EFFECT:
+            if any(name.endswith("secret") for name in source):  # this may be the rest of it
+                raise OSError(
+                    errno.EINVAL,
+                    "an unknown mount option follows a secret; put one with a comma in a file",
+                )
             known = [*_RIVALS, *(f"{name}=" for name in source_keys)]
             raise OSError(
                 errno.EINVAL,

@@ -1,0 +1,1 @@
+"""Shows a LUN as the one file of a mount."""
