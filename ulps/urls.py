@@ -51,7 +51,8 @@ def split_url(url: str, example: str) -> Parts:
     for item in filter(None, query.split("&")):
         key, equals, value = item.partition("=")
         if not equals:
-            raise UrlError(f"{key!r} in the URL has no value; write KEY=VALUE, or %3F for a '?'")
+            named = "a key" if "@" in url else repr(key)  # it may be the end of a secret
+            raise UrlError(f"{named} in the URL has no value; write KEY=VALUE, or %3F for a '?'")
         pairs.append((unquote(key), unquote(value)))
     return Parts(scheme.lower(), authority, path, pairs)
 

@@ -14,13 +14,15 @@ import trio
 
 from rdma.nurseries import open_background_nursery
 
+from ..iscsi.url import is_disk_url
 from ..nfs.opening import apply_umask
 from ..nfs.paths import MAX_SYMLINKS
 from ..pipeline import Consumer
 from ..terminal import KILLED_BY
 from ..urls import is_url
 from .local import LocalPlace
-from .places import Place
+from .lun import Lun, open_lun
+from .places import Origin, Place
 from .progress import Progress, show_progress
 from .remote import open_remote_place
 
@@ -37,17 +39,25 @@ _identity = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 @click.argument("source", metavar="FROM")
 @click.argument("destination", metavar="TO")
 def cp(source: str, destination: str, recursive: bool) -> None:
-    """Copy FROM to TO, or into TO if that is a directory. Each is a URL or a local path."""
+    """Copy FROM to TO, or into TO if that is a directory. Each is a URL or a local path.
+
+    A LUN is written from its first byte, and keeps whatever lies beyond the copy.
+    """
     with show_progress() as progress:
         trio.run(_run, source, destination, recursive, progress)
 
 
 async def _run(source: str, destination: str, recursive: bool, progress: Progress) -> None:
     async with _open(source) as origin, _open(destination) as target, _stopping_on_signals():
-        await _Copier(progress).copy(origin, target, recursive=recursive)
+        if isinstance(target, Lun):
+            await _Copier(progress).fill(origin, target)
+        else:
+            await _Copier(progress).copy(origin, target, recursive=recursive)
 
 
-def _open(argument: str) -> AbstractAsyncContextManager[Place]:
+def _open(argument: str) -> AbstractAsyncContextManager[Place | Lun]:
+    if is_disk_url(argument):
+        return open_lun(argument)
     return open_remote_place(argument) if is_url(argument) else nullcontext(LocalPlace(argument))
 
 
@@ -73,7 +83,14 @@ class _Copier:
         self._progress = progress
         self._skipped: list[Place] = []
 
-    async def copy(self, source: Place, target: Place, *, recursive: bool) -> None:
+    async def fill(self, source: Origin, target: Lun) -> None:
+        status = await source.stat(follow=True)
+        if stat.S_ISDIR(status.st_mode):
+            raise OSError(errno.EISDIR, "Is a directory; a LUN takes one image", source.label)
+        async with target.overwrite(await source.length(status)) as consume:
+            await self._transfer(source, status, consume)
+
+    async def copy(self, source: Origin, target: Place, *, recursive: bool) -> None:
         status = await source.stat(follow=not recursive)
         is_directory = stat.S_ISDIR(status.st_mode)
         if is_directory and not recursive:
@@ -87,7 +104,7 @@ class _Copier:
         if existing and _identity(existing) == _identity(status):
             message = f"is the same file as {source.label}; choose another destination"
             raise OSError(errno.EINVAL, message, target.label)
-        if is_directory or stat.S_ISLNK(status.st_mode):
+        if isinstance(source, Place) and (is_directory or stat.S_ISLNK(status.st_mode)):
             await self._copy_entry(source, status, target, top=target, depth=0)
         elif existing is None:
             await self._copy_file(source, status, target, None)
@@ -148,7 +165,7 @@ class _Copier:
             await target.chmod(apply_umask(permissions))
 
     async def _copy_file(
-        self, source: Place, status: os.stat_result, target: Place, existing: os.stat_result | None
+        self, source: Origin, status: os.stat_result, target: Place, existing: os.stat_result | None
     ) -> None:
         replaced = existing if existing and stat.S_ISREG(existing.st_mode) else None
         permissions = (replaced or status).st_mode & _PERMISSIONS
@@ -160,12 +177,12 @@ class _Copier:
             if replaced:
                 await temporary.chmod(permissions)
 
-    async def _transfer(self, source: Place, status: os.stat_result, consume: Consumer) -> None:
+    async def _transfer(self, source: Origin, status: os.stat_result, consume: Consumer) -> None:
         async def count(data: bytes) -> None:
             await consume(data)
             self._progress.advance(len(data))
 
-        self._progress.begin(source.name, status.st_size if stat.S_ISREG(status.st_mode) else None)
+        self._progress.begin(source.name, await source.length(status))
         await source.send(status.st_size, count)
 
 

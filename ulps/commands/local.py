@@ -7,6 +7,7 @@ abandons; the rest run on the spot, as a command has nobody else to serve.
 import errno
 import os
 import select
+import stat
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -39,6 +40,12 @@ async def write_stream(descriptor: int, label: str, data: bytes) -> None:
 class LocalPlace(Place):
     async def stat(self, *, follow: bool) -> os.stat_result:
         return os.stat(self.path, follow_symlinks=follow)
+
+    async def length(self, status: os.stat_result) -> int | None:
+        if not stat.S_ISBLK(status.st_mode):
+            return await super().length(status)
+        async with self._opened(os.O_RDONLY) as descriptor:
+            return os.lseek(descriptor, 0, os.SEEK_END)
 
     async def entries(self) -> dict[str, os.stat_result]:
         with os.scandir(self.path) as entries:

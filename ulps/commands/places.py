@@ -1,6 +1,7 @@
 """What an argument names: a path on this machine or on a server, behind one interface."""
 
 import os
+import stat
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -10,8 +11,8 @@ from ..pipeline import Consumer
 
 
 @dataclass(frozen=True)
-class Place(ABC):
-    """A path that may or may not exist."""
+class Origin(ABC):
+    """Something to read."""
 
     path: str
 
@@ -23,6 +24,21 @@ class Place(ABC):
     @property
     def name(self) -> str:
         return os.path.basename(self.path.rstrip("/"))
+
+    async def length(self, status: os.stat_result) -> int | None:
+        """How many bytes `send` will pass on, if that can be known."""
+        return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+    @abstractmethod
+    async def stat(self, *, follow: bool) -> os.stat_result: ...
+
+    @abstractmethod
+    async def send(self, size: int, consume: Consumer) -> None:
+        """Pass on the contents, whose last known length is `size`."""
+
+
+class Place(Origin):
+    """A path that may or may not exist."""
 
     def child(self, name: str) -> Self:
         return replace(self, path=os.path.join(self.path, name))
@@ -37,18 +53,11 @@ class Place(ABC):
             return None
 
     @abstractmethod
-    async def stat(self, *, follow: bool) -> os.stat_result: ...
-
-    @abstractmethod
     async def entries(self) -> dict[str, os.stat_result]:
         """A directory's contents, with no link followed. No name holds a `/` or is `..`."""
 
     @abstractmethod
     async def readlink(self) -> str: ...
-
-    @abstractmethod
-    async def send(self, size: int, consume: Consumer) -> None:
-        """Pass on the contents, whose last known length is `size`."""
 
     @abstractmethod
     def create(self, permissions: int) -> AbstractAsyncContextManager[Consumer]:

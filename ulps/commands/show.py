@@ -1,6 +1,5 @@
 """`ulps ls`, `ulps stat` and `ulps cat`."""
 
-import json
 import os
 import stat as stat_module
 import sys
@@ -11,9 +10,12 @@ from typing import NamedTuple
 import click
 import trio
 
+from ..iscsi.url import is_disk_url
 from ..nfs.status import NANOSECONDS
 from ..terminal import printable
 from .local import write_stream
+from .lun import open_lun
+from .output import print_json, print_rows
 from .places import Place
 from .remote import open_remote_place
 
@@ -64,10 +66,15 @@ class _Described(NamedTuple):
 @click.option("--json", "as_json", is_flag=True, help="Print an array with an object for each.")
 @click.argument("url")
 def ls(url: str, long: bool, as_json: bool) -> None:
-    """List the directory at URL, hidden names included."""
+    """List the directory at URL, hidden names included; or a portal's targets, or their LUNs."""
+    if is_disk_url(url):
+        from .survey import list_disks
+
+        list_disks(url, long=long, as_json=as_json)
+        return
     files = trio.run(_list, url, long or as_json)
     if as_json:
-        _print_json([file.as_json() for file in files])
+        print_json([file.as_json() for file in files])
     elif files:
         click.echo("\n".join(_long_lines(files) if long else (file.title for file in files)))
 
@@ -76,10 +83,15 @@ def ls(url: str, long: bool, as_json: bool) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one object.")
 @click.argument("url")
 def stat(url: str, as_json: bool) -> None:
-    """Show the attributes of the file at URL. A symbolic link is not followed."""
+    """Show the attributes of the file or LUN at URL. A symbolic link is not followed."""
+    if is_disk_url(url):
+        from .survey import stat_disk
+
+        stat_disk(url, as_json=as_json)
+        return
     file = trio.run(_stat, url)
     if as_json:
-        _print_json(file.as_json())
+        print_json(file.as_json())
         return
     status = file.status
     rows = {
@@ -95,13 +107,13 @@ def stat(url: str, as_json: bool) -> None:
         "Modified": _exact_time(status.st_mtime_ns),
         "Changed": _exact_time(status.st_ctime_ns),
     }
-    click.echo("\n".join(f"{label + ':':<10}{value}" for label, value in rows.items()))
+    print_rows(rows)
 
 
 @click.command()
 @click.argument("urls", metavar="URL...", nargs=-1, required=True)
 def cat(urls: tuple[str, ...]) -> None:
-    """Write each file to standard output."""
+    """Write each file or LUN to standard output."""
     for url in urls:
         trio.run(_cat, url)
 
@@ -128,14 +140,10 @@ async def _stat(url: str) -> _Described:
 
 
 async def _cat(url: str) -> None:
-    async with open_remote_place(url) as place:
+    async with open_lun(url) if is_disk_url(url) else open_remote_place(url) as place:
         status = await place.stat(follow=True)
         output = partial(write_stream, sys.stdout.fileno(), "standard output")
         await place.send(status.st_size, output)
-
-
-def _print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
 
 
 def _long_lines(files: list[_Described]) -> list[str]:
