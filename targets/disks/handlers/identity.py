@@ -1,6 +1,6 @@
 """Commands that say what a unit is (SPC-4, sections 6.6, 6.33 and 7.8; SBC-3, section 6.6)."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Annotated, NamedTuple
 
 from construct import BitsInteger, Flag, Int8ub, Padding
@@ -13,7 +13,7 @@ from ulps.scsi.status import Reason
 
 from ..refusals import illegal, invalid_field
 from ..table import Group, Request
-from ..unit import Access, LogicalUnit
+from ..unit import Access, Link, LogicalUnit
 from .blocks import MAX_COMPARE_AND_WRITE
 from .provisioning import MAX_UNMAP_BLOCKS, MAX_UNMAP_RANGES, MAX_WRITE_SAME_BLOCKS
 
@@ -27,6 +27,7 @@ _STANDARDS = bytes.fromhex("00a0 0960 0460 04c0")  # SAM-5, iSCSI, SPC-4, SBC-3
 _STANDARDS_OFFSET, _STANDARD_DATA_SIZE = 58, 96
 _NO_UNIT = (3, 0x1F)  # The qualifier and the device type
 _THIN = 2
+_PROMISES_ZEROS = False  # LBPRZ. Unmapped blocks do read as zeros; docs/scsi.md has the reason.
 _ISCSI = 5
 _BINARY, _ASCII, _UTF_8 = 1, 2, 3
 _OF_UNIT, _OF_PORT, _OF_DEVICE = 0, 1, 2
@@ -92,7 +93,8 @@ def _block_limits(request: Request) -> bytes:
 
 def _provisioning(request: Request) -> bytes:
     thin = request.unit.thin
-    return wire.PROVISIONING.build(wire.Provisioning(thin, thin, thin, thin, _THIN if thin else 0))
+    page = wire.Provisioning(thin, thin, thin, thin and _PROMISES_ZEROS, _THIN if thin else 0)
+    return wire.PROVISIONING.build(page)
 
 
 _PAGES: dict[int, Callable[[Request], bytes]] = {
@@ -144,11 +146,14 @@ def inquiry_without_unit(cdb: bytes) -> bytes:
     return _standard_data(*_NO_UNIT)[: fields.allocation_length]
 
 
-def list_luns(cdb: bytes, luns: Iterable[int]) -> bytes:
+def list_luns(cdb: bytes, links: Mapping[int, Link]) -> bytes:
     _, select, allocation_length = wire.REPORT_LUNS.parse(cdb)
     if select not in (_ORDINARY_UNITS, _WELL_KNOWN_UNITS, _ALL_UNITS):
         raise invalid_field(2)
-    chosen = [] if select == _WELL_KNOWN_UNITS else sorted(luns)
+    chosen = [] if select == _WELL_KNOWN_UNITS else sorted(links)
+    for link in links.values():
+        if Reason.REPORTED_LUNS_CHANGED in link.attentions:
+            link.attentions.remove(Reason.REPORTED_LUNS_CHANGED)
     entries = b"".join(wire.LUN_ENTRY.build(wire.LunEntry(encode_lun(lun))) for lun in chosen)
     header = wire.LUN_LIST_HEADER.build(wire.LunListHeader(len(entries)))
     return (header + entries)[:allocation_length]
@@ -156,11 +161,7 @@ def list_luns(cdb: bytes, luns: Iterable[int]) -> bytes:
 
 @COMMANDS.add(Opcode.REPORT_LUNS, "00 ff 000000 ffffffff 00", Access.ANY)
 async def report_luns(request: Request) -> bytes:
-    listing = list_luns(request.cdb, request.links)
-    for link in request.links.values():
-        if Reason.REPORTED_LUNS_CHANGED in link.attentions:
-            link.attentions.remove(Reason.REPORTED_LUNS_CHANGED)
-    return listing
+    return list_luns(request.cdb, request.links)
 
 
 @COMMANDS.add(Opcode.READ_CAPACITY_10, "00 ffffffff 0000 01", Access.UNRESERVED)
@@ -177,6 +178,8 @@ async def read_capacity_10(request: Request) -> bytes:
 )
 async def read_capacity_16(request: Request) -> bytes:
     unit = request.unit
-    capacity = wire.Capacity16(unit.blocks - 1, unit.block_size, 0, unit.thin, unit.thin)
+    capacity = wire.Capacity16(
+        unit.blocks - 1, unit.block_size, 0, unit.thin, unit.thin and _PROMISES_ZEROS
+    )
     allocation_length = wire.READ_CAPACITY_16.parse(request.cdb).allocation_length
     return wire.CAPACITY_16.build(capacity)[:allocation_length]
