@@ -74,7 +74,7 @@ def serve(directory: str, **options: Any) -> None:
 @click.option("--iqn", metavar="NAME", help="The target's name.  [default: from host and image]")
 @click.option("--size", metavar="SIZE", help="Create missing images this large, such as 10G.")
 @click.option(
-    "--block-size", type=int, metavar="N", help="512 or 4096.  [default: 512, or the device's]"
+    "--block-size", type=int, metavar="N", help="From 512 to 4096.  [default: 512, or the device's]"
 )
 @click.option("--chap-user", metavar="NAME", help="Require CHAP, for discovery too.")
 @click.option(

@@ -63,13 +63,19 @@ class Disks:
         self.server = IscsiServer(Offering({}))
         self._disks: dict[bytes, _Disk] = {}
         self._devices: dict[str, DiskDevice] = {}
+        self._identities: dict[tuple[str, int], bytes] = {}
 
     async def prepare(self, configuration: schema.Configuration, change: Change) -> None:
         disks: dict[bytes, _Disk] = {}
         units: dict[str, dict[int, LogicalUnit]] = {each.name: {} for each in configuration.target}
+        identities = {}
         for key, name, number, lun in _luns(configuration):
             identity = image_identity(lun.path) if lun.path else identity_of(name, str(number))
+            identities[name, number] = identity
             with blaming(key):
+                if self._identities.get((name, number), identity) != identity:
+                    # An initiator would go on writing one disk's blocks, onto the other.
+                    raise _in_service(f"LUN {number} would become another disk")
                 disk = await self._prepare_disk(lun, identity, configuration.state_dir, change)
             disks[identity], units[name][number] = disk, disk.unit
         for identity, old in self._disks.items():
@@ -84,7 +90,7 @@ class Disks:
         def switch() -> None:
             for name in devices.keys() & self._devices.keys():
                 devices[name].set_units(units[name])
-            self._disks, self._devices = disks, devices
+            self._disks, self._devices, self._identities = disks, devices, identities
             self.server.offer(offering)
 
         change.switches.append(switch)
@@ -101,11 +107,7 @@ class Disks:
             image = await _prepare_image(lun, lun.path, old.image if old else None, change)
             store, size = image.value, image.value.measure()
         if size < store.size:
-            raise OSError(
-                errno.EINVAL,
-                f"a disk cannot shrink from {store.size:,} bytes while it is served; "
-                "remove the LUN and reload first",
-            )
+            raise _in_service(f"the disk cannot shrink from {store.size:,} bytes")
         settings = (store, lun.block_size, lun.read_only, lun.serial)
         if old and old.settings == settings:
             unit = old.unit
@@ -118,6 +120,8 @@ class Disks:
                 state_dir=state_dir,
                 serial=lun.serial,
             )
+        if old and unit.block_size != old.unit.block_size:
+            raise _in_service("its block_size cannot change")
         disk = _Disk(store, image, unit, settings)
         if size > store.size:
             change.switches.append(partial(_grow, disk, size))
@@ -128,10 +132,7 @@ async def _prepare_image(
     lun: schema.Lun, path: Path, old: Held[FileStore] | None, change: Change
 ) -> Held[FileStore]:
     if old and not old.value.is_at(path):
-        raise OSError(
-            errno.ESTALE,
-            f"{str(path)!r} is no longer the file that is served; remove the LUN and reload first",
-        )
+        raise _in_service(f"{str(path)!r} is no longer the file that is served")
     if old and (lun.read_only or not old.value.read_only):
         return old
     opener = partial(
@@ -143,6 +144,10 @@ async def _prepare_image(
         beside=old.value if old else None,
     )
     return await change.hold(aclosing(await trio.to_thread.run_sync(opener)))
+
+
+def _in_service(problem: str) -> OSError:
+    return OSError(errno.EBUSY, f"{problem}; remove the LUN and reload, then add it again")
 
 
 def _grow(disk: _Disk, size: int) -> None:

@@ -4,7 +4,7 @@ import os
 import posixpath
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -26,6 +26,7 @@ from ulps.scsi.device import MAX_LUN
 from ..access import parse_network
 from ..addresses import split_host
 from ..disks.naming import normal_name
+from ..disks.unit import BLOCK_SIZES, MAX_SERIAL_LENGTH
 from ..listening import DEFAULT_TRANSPORTS
 from ..sizes import parse_size
 
@@ -64,9 +65,15 @@ def _export_path(text: str) -> str:
     return posixpath.normpath("/" + text.lstrip("/"))
 
 
+def _block_size(size: int) -> int:
+    if size not in BLOCK_SIZES:
+        raise ValueError(f"should be one of {', '.join(map(str, BLOCK_SIZES))}")
+    return size
+
+
 def _serial(text: str) -> str:
-    if not (0 < len(text) <= 36 and text.isascii() and text.isprintable()):
-        raise ValueError("should be 1 to 36 printable ASCII characters")
+    if not (0 < len(text) <= MAX_SERIAL_LENGTH and text.isascii() and text.isprintable()):
+        raise ValueError(f"should be 1 to {MAX_SERIAL_LENGTH} printable ASCII characters")
     return text
 
 
@@ -143,7 +150,7 @@ class Lun(_Table):
     path: LocalPath | None = None
     memory: bool = False
     size: Annotated[int, BeforeValidator(_worded(parse_size))] | None = None
-    block_size: Literal[512, 4096] | None = None
+    block_size: Annotated[int, AfterValidator(_block_size)] | None = None
     read_only: bool = False
     serial: Annotated[str, AfterValidator(_serial)] | None = None
     force_raw: bool = False
@@ -209,7 +216,7 @@ class Configuration(_Table):
         if "version" not in keys:
             raise ValueError(f"version: is missing; begin the file with version = {VERSION}")
         if keys["version"] != VERSION:
-            raise ValueError(f"version: this ulps reads only version = {VERSION}")
+            raise ValueError(f"version: this ulps reads only version = {VERSION}, without quotes")
         return keys
 
     @model_validator(mode="after")

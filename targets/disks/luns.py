@@ -9,16 +9,15 @@ from ..state import reservations_file
 from .file_store import FileStore
 from .memory_store import MemoryStore
 from .store import BackingStore
-from .unit import LogicalUnit
+from .unit import BLOCK_SIZES, LogicalUnit
 
 logger = logging.getLogger(__name__)
-
-BLOCK_SIZES = (512, 4096)
 
 
 def check_geometry(name: str, size: int, block_size: int | None) -> None:
     if block_size not in (None, *BLOCK_SIZES):
-        raise OSError(errno.EINVAL, f"cannot serve blocks of {block_size} bytes; use 512 or 4096")
+        choices = ", ".join(map(str, BLOCK_SIZES))
+        raise OSError(errno.EINVAL, f"there are no blocks of {block_size} bytes; use {choices}")
     if size < (block_size or BLOCK_SIZES[0]):
         raise OSError(
             errno.EINVAL,

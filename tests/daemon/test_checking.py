@@ -30,7 +30,7 @@ def path(tmp_path):
         ),
         (target(A, keys="read_only = true"), "target[0].read_only: this key belongs in another"),
         (target(A, image("a", 'read_only = "no"')), "read_only: should be true or false"),
-        (target(A, image("a", "block_size = 1024")), "block_size: should be 512 or 4096"),
+        (target(A, image("a", "block_size = 520")), "block_size: should be one of 512"),
         (target(A, 'memory = true\nsize = "1GB"'), "lun[0].size: '1GB' is not a size"),
         (target(A, "memory = true"), "target[0].lun[0]: a LUN in memory needs a size"),
         (target(A, 'path = "missing"'), "target[0].lun[0].path: cannot serve"),

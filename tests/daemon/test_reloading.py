@@ -9,6 +9,8 @@ import pytest
 import ulps
 from tests.daemon.tables import MEMORY, A, B, export, image, target
 from tests.support.commands import run_ulps
+from tests.support.namespaces import private_network
+from tests.support.requirements import require_root
 from tests.support.transports import TRANSPORTS, disk_url, nfs_url
 from ulps.targets.disks.image import open_image
 
@@ -17,9 +19,9 @@ def fails_with(number):
     return pytest.raises(OSError, match=rf"Errno {number}\b")
 
 
-def listens(port):
+def listens(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -63,14 +65,31 @@ async def test_connections_outlive_changes_and_even_their_listener(start_daemon,
 async def test_a_grown_image_is_served_and_a_shrunk_one_refused(start_daemon, tmp_path):
     tables = target(A, image("a"))
     daemon = start_daemon(tables)
-    os.truncate(tmp_path / "a", 2 << 20)
-    assert daemon.reload(tables) == "reloaded"
     async with ulps.open_disk(daemon.disk("tcp", A)) as disk:
+        os.truncate(tmp_path / "a", 2 << 20)
+        assert daemon.reload(tables) == "reloaded"
+        await disk.pread(512, 0)  # Meets the unit attention.
         assert disk.size == 2 << 20
     os.truncate(tmp_path / "a", 1 << 20)
     assert "cannot shrink" in daemon.reload(tables)
     (tmp_path / "a").unlink()
     assert "no longer the file that is served" in daemon.reload(tables)
+
+
+def test_a_lun_is_not_swapped_under_its_initiators(start_daemon):
+    daemon = start_daemon(target(A, image("a"), image("b")))
+    assert "LUN 0 would become another disk" in daemon.reload(target(A, image("b")))
+    assert "block_size cannot change" in daemon.reload(target(A, image("a", "block_size = 4096")))
+    assert daemon.reload(target(A, image("b", "number = 1"))) == "reloaded"
+    assert daemon.reload(target(A, image("b"))) == "reloaded"
+
+
+async def test_a_session_ends_when_the_rules_no_longer_admit_it(start_daemon):
+    daemon = start_daemon(target(A))
+    async with ulps.open_disk(daemon.disk("iwarp", A), timeout=2) as disk:
+        assert daemon.reload(target(A, keys=f'initiators = "{B}"')) == "reloaded"
+        with pytest.raises(OSError, match="access is denied"):
+            await disk.pread(512, 0)
 
 
 async def test_a_lun_becomes_writable_then_read_only_then_free(start_daemon, tmp_path):
@@ -87,7 +106,7 @@ async def test_a_lun_becomes_writable_then_read_only_then_free(start_daemon, tmp
         assert daemon.reload(read_only) == "reloaded"
         with fails_with(errno.EROFS):
             await disk.pwrite(b"no!", 0)
-    assert daemon.reload(target(A)) == "reloaded"
+    assert daemon.reload(target(B)) == "reloaded"
     await open_image(tmp_path / "a").aclose()
     assert (tmp_path / "a").read_bytes()[:3] == b"yes"
 
@@ -133,3 +152,16 @@ async def test_a_transport_is_added_on_the_same_port(start_daemon):
     assert daemon.reload(export("one")) == "reloaded"
     async with ulps.open_filesystem(nfs_url("iwarp", daemon.address, "one")) as files:
         assert await files.listdir() == []
+
+
+def test_a_listener_widens_on_its_port_or_comes_back(start_daemon):
+    require_root()
+    tables = target(A, keys='allow = "127.0.0.0/8"') + export("one")
+    narrow, wide = 'listen = "127.0.0.1"', 'listen = "0.0.0.0"'
+    with private_network(), socket.create_server(("127.0.0.1", 2049)):
+        daemon = start_daemon(tables, iscsi=narrow)
+        assert "nfs.listen: " in daemon.reload(tables, iscsi=wide, nfs=narrow)
+        assert (listens(3260), listens(3260, "127.0.0.2")) == (True, False)
+        assert A in run_ulps("discover", "127.0.0.1").stdout
+        assert daemon.reload(tables, iscsi=wide) == "reloaded"
+        assert A in run_ulps("discover", "127.0.0.2").stdout

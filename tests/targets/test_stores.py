@@ -4,7 +4,9 @@ import errno
 import os
 import random
 import subprocess
+import tempfile
 import threading
+import time
 from contextlib import aclosing
 from pathlib import Path
 
@@ -77,6 +79,22 @@ async def test_an_uncached_read_is_complete(image):
         with image.open("rb") as file:
             os.posix_fadvise(file.fileno(), SIZE // 2, 0, os.POSIX_FADV_DONTNEED)
         assert await read(store, 0, SIZE) == data
+
+
+async def test_tmpfs_reads_stay_on_the_loop_when_the_process_is_descheduled(monkeypatch):
+    threads, preadv = set(), os.preadv
+
+    def descheduled(*arguments):
+        threads.add(threading.current_thread())
+        time.sleep(0.05)
+        return preadv(*arguments)
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        async with aclosing(open_image(Path(directory, "disk.img"), size=SIZE)) as store:
+            monkeypatch.setattr(os, "preadv", descheduled)
+            for _ in range(3):
+                await read(store, 0, 512)
+    assert threads == {threading.current_thread()}
 
 
 async def test_a_shrunk_image_fails_and_stays_shrunk(image):

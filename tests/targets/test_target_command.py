@@ -13,6 +13,7 @@ from tests.support.commands import ULPS, run, run_ulps
 from tests.support.requirements import require_programs, require_root
 from tests.support.targets import Target
 from tests.support.transports import TRANSPORTS
+from ulps.iscsi.secrets import read_secret
 from ulps.targets import BackingStore, MemoryStore
 
 IQN = "iqn.2026-01.test:disk"
@@ -64,7 +65,7 @@ async def test_a_partial_last_block_is_left_alone(tmp_path):
         ([], "give a size"),
         (["--size", "1GB"], "is not a size"),
         (["--size", "100"], "less than one block"),
-        (["--size", "1M", "--block-size", "1000"], "512 or 4096"),
+        (["--size", "1M", "--block-size", "1000"], "use 512"),
         (["--size", "1M", "--iqn", "disk"], "not an iSCSI name"),
         (["--size", "1M", "--chap-user", "u"], "ULPS_CHAP_SECRET"),
         (["--size", "1M", "--chap-secret-file", "f"], "--chap-user"),
@@ -112,6 +113,16 @@ async def test_a_full_backing_disk_refuses_writes_and_keeps_the_rest(tmp_path, t
             await disk.discard(0, 8192)
             await disk.pwrite(b"n" * 4096, 1 << 20)
             assert await disk.pread(4096, 1 << 20) == b"n" * 4096
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n", "\r", "\n\n", "\n  \n"])
+def test_a_secret_file_may_end_as_any_editor_ends_it(tmp_path, ending):
+    path = tmp_path / "secret"
+    path.write_bytes(f" {SECRET} {ending}".encode("utf-8-sig"))
+    assert read_secret(path) == f" {SECRET} ".encode()
+    path.write_bytes(f"{SECRET}{ending}".encode("utf-16"))
+    with pytest.raises(OSError, match="save it as UTF-8"):
+        read_secret(path)
 
 
 class Letters(BackingStore):
