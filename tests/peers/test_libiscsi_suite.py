@@ -54,7 +54,7 @@ def test_a_read_only_lun(tmp_path):
     image.write_bytes(content := b"\xa5" * (4 << 20))
     with Target(image, "--read-only") as target:
         (result,) = run_suite("ReadOnly", target.url("tcp")).values()
-    # It counts as skipped, for a read-only image does not offer UNMAP, which it tries last.
+    # It counts as skipped, for a read-only image does not offer UNMAP.
     assert result.verdict != "failed", result.log
-    assert "[OK] COMPAREANDWRITE returned CHECK_CONDITION DATA PROTECTION" in result.log
+    assert "[OK] WRITEVERIFY16 returned CHECK_CONDITION DATA PROTECTION" in result.log
     assert image.read_bytes() == content
