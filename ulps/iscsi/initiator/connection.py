@@ -36,6 +36,9 @@ MAX_TEXT_RESPONSES = 16384
 _MASK = pdus.SERIAL_SPACE - 1
 _SIMPLE = 1
 _SENSE_LENGTH_SIZE = 2
+LOGOUT_GRACE = 0.5
+"""Seconds for the target to hang up first, once it has answered a logout."""
+
 # AsyncEvent (RFC 7143, section 11.9.1). A logout also answers a request to negotiate.
 _EVENTS_THAT_ASK_FOR_LOGOUT = (1, 4)
 _EVENTS_THAT_DROP = (2, 3)
@@ -58,6 +61,7 @@ class Connection(Link[Command]):
         self._clock = self._last_heard = 0.0  # moves only in ticks, so that reading it is free
         self._leaving = self._logging_out = False
         self._error: OSError | None = None
+        self._logged_out = trio.Event()
         self._changed = trio.lowlevel.ParkingLot()
         self._handlers: dict[type, Callable[[Any, memoryview], None]] = {
             pdus.LoginResponse: self._on_login_response
@@ -68,6 +72,7 @@ class Connection(Link[Command]):
         try:
             async with open_background_nursery() as nursery:
                 nursery.start_soon(self._keep_watch)
+                nursery.start_soon(self._close_after_logout)
                 await self._datamover.run()
         except OSError as error:
             hung_up = isinstance(error, ConnectionResetError | BrokenPipeError)
@@ -142,10 +147,17 @@ class Connection(Link[Command]):
                 raise self._error
             await self._changed.park()
 
+    async def _close_after_logout(self) -> None:
+        # Linux's siw fails a Send if our FIN overtakes its completion, and LIO then warns.
+        await self._logged_out.wait()
+        await trio.sleep(LOGOUT_GRACE)
+        self.close()
+
     def _hang_up_error(self) -> OSError:
         message = f"{self._portal} closed the connection"
         if self._login is not None:
-            message += " during login; check the port and scheme, and that it allows this address"
+            # Linux's iSER target often hangs up before its refusal has left.
+            message += " during login; check the URL, the CHAP secret and the target's access rules"
         return OSError(errno.ECONNRESET, message)
 
     # Sending
@@ -237,7 +249,7 @@ class Connection(Link[Command]):
             self._handlers = {
                 pdus.AsyncMessage: self._on_async_message,
                 pdus.DataIn: self._on_data_in,
-                pdus.LogoutResponse: lambda *_: self.close(),
+                pdus.LogoutResponse: lambda *_: self._logged_out.set(),
                 pdus.NopIn: self._on_nop,
                 pdus.R2t: self._on_transfer,
                 pdus.Reject: self._on_reject,
