@@ -1,6 +1,6 @@
 """Our side of `qemu-img bench`: follow a pattern through the public API and print the seconds.
 
-usage: python -m benchmarks.client URL NAME PATTERN-AS-JSON
+usage: python -m benchmarks.client PATTERN-AS-JSON (EXPORT-URL NAME | DISK-URL)
 """
 
 import json
@@ -32,7 +32,14 @@ async def follow(pattern, file, file_size):
             workers.start_soon(write if pattern.write else read)
 
 
-async def main(url, name, pattern):
+async def on_disk(pattern, url):
+    async with ulps.open_disk(url) as disk:
+        start = time.perf_counter()
+        await follow(pattern, disk, disk.size)
+        print(time.perf_counter() - start)
+
+
+async def on_file(pattern, url, name):
     async with ulps.open_filesystem(url) as fs:
         file_size = (await fs.stat(name)).st_size
         start = time.perf_counter()
@@ -43,4 +50,5 @@ async def main(url, name, pattern):
 
 
 if __name__ == "__main__":
-    trio.run(main, sys.argv[1], sys.argv[2], Pattern(**json.loads(sys.argv[3])))
+    place = sys.argv[2:]
+    trio.run(on_disk if len(place) == 1 else on_file, Pattern(**json.loads(sys.argv[1])), *place)

@@ -1,10 +1,12 @@
-"""Who is measured. Servers start when first needed and stay; each mount is new, so cold."""
+"""Who is measured. NFS servers start when first needed and stay; targets and mounts are new."""
 
 import subprocess
 from contextlib import contextmanager
 
 from tests.support.commands import PATIENCE, ULPS, Server, background, run, wait_until
 from tests.support.ganesha import ganesha, listening
+from tests.support.targets import Target
+from tests.support.tgt import tgt
 
 SFTP_PORT = 2222
 
@@ -18,6 +20,25 @@ def our_nfs(transport, stage):
 def ganesha_nfs(stage):
     stage.keep("ganesha", lambda: ganesha(stage.export, stage.scratch))
     return "NFS-Ganesha", f"nfs://127.0.0.1{stage.export}"
+
+
+@contextmanager
+def exported(server, stage, path):
+    """Like every contender for a pattern, yields a label and the parts of the URL of `path`."""
+    label, url = server(stage)
+    yield label, [url, path.name]
+
+
+@contextmanager
+def our_target(transport, stage, path):
+    with Target(path) as target:
+        yield "ulps", [target.url(transport)]
+
+
+@contextmanager
+def tuned_tgt(stage, path):
+    with tgt(path, stage.scratch) as peer:
+        yield "tgt", [peer.url]
 
 
 @contextmanager

@@ -12,15 +12,21 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import trio
+
+import ulps
 from benchmarks.contenders import ulps_mount
 from benchmarks.pattern import FILL, MIB, stamp
 from tests.support import CHECKOUT
 from tests.support.commands import Server, run
+from tests.support.targets import Target
 from tests.support.trees import describe
+from ulps.pipeline import DEPTH
 
 LOAD_TIMEOUT = 600
 FILE_NUMBERS = itertools.count()
 MEMORY_FILE_COPIES = 8  # of the source file
+SPARSE_SIZE = 8 << 40  # ext4 takes files of up to 16 TiB
 
 
 def pieces(path):
@@ -30,37 +36,40 @@ def pieces(path):
 
 @contextmanager
 def subject(pattern, stage):
-    """The name of the file to read, or of one to write, which is checked afterwards."""
+    """The file to read, or one to write, which is checked afterwards."""
     if not pattern.write:
-        yield stage.source.name
+        yield stage.source
         return
     # A new name each time, as NFS-Ganesha would still reach the deleted file by the old one.
     target = stage.export / f"written{next(FILE_NUMBERS)}"
     shutil.copyfile(stage.source, target)
-    yield target.name
+    yield target
     assert target.stat().st_size == stage.size
     assert set(pieces(target)) == {bytes([FILL]) * MIB}, "wrong data was written"
     target.unlink()
 
 
+def run_client(pattern, *place):
+    command = [sys.executable, "-m", "benchmarks.client", json.dumps(asdict(pattern)), *place]
+    return float(run(*command, cwd=CHECKOUT, timeout=LOAD_TIMEOUT).stdout)
+
+
 def our_client(pattern, stage, contender):
-    label, url = contender(stage)
-    with subject(pattern, stage) as name:
-        command = [sys.executable, "-m", "benchmarks.client", url, name]
-        done = run(*command, json.dumps(asdict(pattern)), cwd=CHECKOUT, timeout=LOAD_TIMEOUT)
-    return {label: pattern.figure(stage.size, float(done.stdout))}
+    with subject(pattern, stage) as path, contender(stage, path) as (label, place):
+        seconds = run_client(pattern, *place)
+    return {label: pattern.figure(stage.size, seconds)}
 
 
 def qemu_img(pattern, stage, contender):
-    label, url = contender(stage)
     options = ["-c", pattern.count(stage.size), "-d", pattern.depth]
     options += ["-s", pattern.size, "-S", pattern.stride]
     options += ["-w", f"--pattern={FILL}"] if pattern.write else []
-    with subject(pattern, stage) as name:
-        command = ["qemu-img", "bench", "-f", "raw", "-t", "none", *options, f"{url}/{name}"]
+    with subject(pattern, stage) as path, contender(stage, path) as (label, place):
+        url = "/".join(place)
+        command = ["qemu-img", "bench", "-f", "raw", "-t", "none", *options, url]
         output = run(*command, timeout=LOAD_TIMEOUT).stdout
         if not pattern.write:  # `bench` discards what it reads
-            run("qemu-img", "compare", "-f", "raw", "-F", "raw", f"{url}/{name}", stage.source)
+            run("qemu-img", "compare", "-f", "raw", "-F", "raw", url, stage.source)
     seconds = float(re.search(r"completed in ([\d.]+) seconds", output)[1])
     return {label: pattern.figure(stage.size, max(seconds, 0.001))}  # it prints milliseconds
 
@@ -129,3 +138,32 @@ def peak_memory(stage, transport):
                 assert all(file.read(MIB) == piece for piece in pieces(stage.source))
             mount_peaks.append(peak_mebibytes(mount))
         return {"server": peak_mebibytes(server.process), "mount": max(mount_peaks)}
+
+
+async def scatter(url, stage):
+    """Write the source's pieces at even steps over the whole disk, then read them back."""
+    step = SPARSE_SIZE // stage.size * MIB
+
+    async def write(share):
+        for number, piece in share:
+            await disk.pwrite(piece, number * step)
+
+    async def check(share):
+        for number, piece in share:
+            assert await disk.pread(MIB, number * step) == piece
+
+    async with ulps.open_disk(url) as disk:
+        for job in (write, check):
+            share = enumerate(pieces(stage.source))
+            async with trio.open_nursery() as workers:
+                for _ in range(DEPTH):
+                    workers.start_soon(job, share)
+            await disk.flush()
+
+
+def peak_target_memory(stage, transport):
+    with tempfile.NamedTemporaryFile(dir=stage.scratch) as image:
+        image.truncate(SPARSE_SIZE)
+        with Target(image.name) as target:
+            trio.run(scatter, target.url(transport), stage)
+            return {"target": peak_mebibytes(target.process)}

@@ -6,9 +6,19 @@ from functools import partial
 from benchmarks import contenders, loads
 from benchmarks.pattern import BLOCK, MIB, Pattern
 
-OUR_NFS = partial(contenders.our_nfs, "iwarp")
+NFS = (
+    partial(contenders.exported, partial(contenders.our_nfs, "iwarp")),
+    partial(contenders.exported, contenders.ganesha_nfs),
+)
+ISER = partial(contenders.our_target, "iwarp"), contenders.tuned_tgt
 OUR_MOUNT = partial(contenders.our_mount, "iwarp")
 SCATTER = MIB + BLOCK  # a stride that defeats read-ahead; qemu-img has no random offsets
+PATTERNS = {
+    "read": ("1 MiB reads, depth 8", Pattern(MIB, 8, MIB, per_mib=2)),
+    "write": ("1 MiB writes, depth 8", Pattern(MIB, 8, MIB, per_mib=2, write=True)),
+    "4k-32": ("scattered 4 KiB reads, depth 32", Pattern(BLOCK, 32, SCATTER, 50)),
+    "4k-1": ("scattered 4 KiB reads, depth 1", Pattern(BLOCK, 1, SCATTER, 20)),
+}
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class Row:
         return len(self.entries) > 1
 
 
-def through_api(title, pattern, ours=OUR_NFS, peer=contenders.ganesha_nfs):
+def through_api(title, pattern, ours, peer):
     entries = [(partial(loads.our_client, pattern), ours), (partial(loads.qemu_img, pattern), peer)]
     return Row(title, pattern.unit, entries)
 
@@ -33,10 +43,7 @@ def through_mount(title, unit, load, ours=OUR_MOUNT):
 
 
 ROWS = {
-    "nfs-read": through_api("1 MiB reads, depth 8", Pattern(MIB, 8, MIB, per_mib=2)),
-    "nfs-write": through_api("1 MiB writes, depth 8", Pattern(MIB, 8, MIB, per_mib=2, write=True)),
-    "nfs-4k-32": through_api("scattered 4 KiB reads, depth 32", Pattern(BLOCK, 32, SCATTER, 50)),
-    "nfs-4k-1": through_api("scattered 4 KiB reads, depth 1", Pattern(BLOCK, 1, SCATTER, 20)),
+    **{f"nfs-{name}": through_api(*load, *NFS) for name, load in PATTERNS.items()},
     "mount-read": through_mount("sequential read through a new mount", "MB/s", loads.read_file),
     "mount-write": through_mount("sequential write and fsync", "MB/s", loads.write_file),
     "mount-untar": through_mount("unpacking small files", "files/s", loads.untar),
@@ -44,6 +51,13 @@ ROWS = {
         "peak memory while 8 times --size (4 GiB) is written and read, on disk; one round",
         "MiB",
         [(loads.peak_memory, "iwarp")],
+        most_rounds=1,
+    ),
+    **{f"iser-{name}": through_api(*load, *ISER) for name, load in PATTERNS.items()},
+    "iser-memory": Row(
+        "the target's peak memory while --size is spread over an 8 TiB sparse image; one round",
+        "MiB",
+        [(loads.peak_target_memory, "iwarp")],
         most_rounds=1,
     ),
 }
