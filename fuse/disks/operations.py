@@ -6,7 +6,7 @@ import stat
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pyfuse3
 import trio
@@ -129,7 +129,7 @@ class DiskOperations(Mountable):
         self._opens.release(fh)
 
     @handler
-    async def _refuse(self, *_: object) -> NoReturn:
+    async def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise refusal(errno.EPERM)
 
     create = mknod = mkdir = symlink = link = rename = unlink = _refuse
