@@ -31,6 +31,8 @@ from .wire import (
 )
 
 READ_DEPTH = 16
+HANG_UP_DELAY = 0.2
+"""Seconds for the initiator to hang up first, after our last PDU."""
 LOGIN_RECEIVES = 2
 SPARE_RECEIVES = 32
 """For immediate PDUs, which the command window does not count."""
@@ -82,6 +84,8 @@ class IserDatamover(Datamover):
         self._domain.close()
 
     async def _flush(self) -> None:
+        # Linux's siw fails its last Send if our FIN overtakes that Send's completion.
+        await trio.sleep(HANG_UP_DELAY)
         await self._queue_pair.disconnect()
 
     def _post_receives(self, count: int, segment: int) -> None:
