@@ -72,7 +72,9 @@ class SoftwareDevice(Device):
         lifetime = trio.CancelScope(shield=True)
         async with open_background_nursery() as nursery:
             try:
-                await nursery.start(self._run, lifetime)
+                # A cancelled `start` would wait for the shielded task to end, which it never does.
+                with trio.CancelScope(shield=True):
+                    await nursery.start(self._run, lifetime)
                 yield self
             finally:
                 lifetime.cancel()

@@ -169,6 +169,17 @@ async def test_connections_outlive_cancellation_for_shielded_cleanup(fabric):
     assert cleaned
 
 
+async def test_cancellation_while_the_device_opens_ends_the_block(fabric):
+    async def use():
+        async with fabric.open():
+            await trio.sleep_forever()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(use)
+        nursery.cancel_scope.cancel()
+    assert nursery.cancel_scope.cancelled_caught
+
+
 async def test_exception_from_a_handler_ends_the_block(fabric):
     def broken(completion):
         raise OSError(errno.EIO, "from the handler")
