@@ -14,7 +14,7 @@ from .initiator.command import Order
 from .initiator.session import open_session
 from .initiator.unit import persist
 from .text import decode_text, encode_text
-from .url import parse_source
+from .url import DEFAULT_TIMEOUT, parse_source
 
 _LUN_LIST_SIZE = scsi.LUN_LIST_HEADER.size + (MAX_LUN + 1) * scsi.LUN_ENTRY.size
 
@@ -29,7 +29,9 @@ class FoundTarget(NamedTuple):
 
 async def discover(url: str, /, **options: object) -> list[FoundTarget]:
     """The targets that the portal at `url` offers to this initiator (RFC 7143, appendix C)."""
-    source = dataclasses.replace(parse_source(url, **options), target=None)
+    source = dataclasses.replace(
+        parse_source(url, default_timeout=DEFAULT_TIMEOUT, **options), target=None
+    )
     async with open_session(source) as session:
         with trio.move_on_after(source.timeout) as waiting:
             reply = await session.connection.ask(encode_text([("SendTargets", "All")]))
@@ -47,7 +49,7 @@ async def discover(url: str, /, **options: object) -> list[FoundTarget]:
 
 async def list_luns(url: str, /, **options: object) -> list[int]:
     """The LUNs of the target at `url`, in order, whether or not they are disks."""
-    source = parse_source(url, **options)
+    source = parse_source(url, default_timeout=DEFAULT_TIMEOUT, **options)
     if source.target is None:
         raise UrlError("the URL names no target; end it with /IQN, which `ulps discover` lists")
     order = Order(

@@ -23,7 +23,7 @@ from .initiator.command import Order
 from .initiator.connection import Connection
 from .initiator.session import open_session
 from .initiator.unit import Description, Execute, describe, persist
-from .url import Source, parse_source
+from .url import DEFAULT_TIMEOUT, Source, parse_source
 
 MAX_CDB = 16
 MAX_RAW_TRANSFER = 32 << 20
@@ -37,7 +37,7 @@ _PARAMETERS_CHANGED = Reason.CAPACITY_CHANGED >> 8
 @asynccontextmanager
 async def open_disk(url: str, /, **options: object) -> AsyncIterator["Disk"]:
     """Log in to the LUN that `url` names. `options` are more of the URL's query keys."""
-    async with connect_disk(parse_source(url, **options)) as disk:
+    async with connect_disk(parse_source(url, default_timeout=DEFAULT_TIMEOUT, **options)) as disk:
         yield disk
 
 

@@ -30,8 +30,13 @@ MAX_USER = 255
 
 _EXAMPLE = "iser://[USER%SECRET@]HOST[:PORT]/IQN/LUN, or iscsi://... for TCP"
 _SCHEME = re.compile(r"(iser|iscsi)://", re.IGNORECASE)
-_AFTER_USER = re.compile(r"(\[[^\]@]*\]|[\w.-]+)(:[0-9]*)?(/[^?@]*)?(\?\w+=.*|\?)?", re.DOTALL)
-_HINT_OF_SECRET = re.compile(r"[@%]|secret|password", re.IGNORECASE)
+_AFTER_USER = re.compile(
+    r"(\[[^\]@]*\]|[\w.-]+)(:[0-9]*)?(?P<path>/[^?@]*)?(\?(?P<query>\w+=.*)?)?", re.DOTALL
+)
+_HINT_OF_SECRET = re.compile(
+    r"@|secret|password|^(iser|iscsi):.*%|://[\w.-]+:(?![0-9]{1,5}([/?]|$))",
+    re.IGNORECASE | re.DOTALL,
+)
 _SECRET_KEYS = ("secret", "target_secret")
 
 
@@ -185,9 +190,7 @@ def _split(url: str) -> _Pieces:
     if scheme is None:
         raise UrlError(f"that is not the URL of a disk; write {_EXAMPLE}")
     rest = url[scheme.end() :]
-    # A secret may hold an `@`, before the host or in the query.
-    starts = [0, *(at.end() for at in re.finditer("@", rest))]
-    start = next((at for at in starts if _AFTER_USER.fullmatch(rest, at)), starts[-1])
+    start = _find_host(rest)
     credentials = rest[: max(start - 1, 0)]
     user, _, secret = credentials.partition("%" if "%" in credentials else ":")
     place, _, query = rest[start:].partition("?")
@@ -203,6 +206,18 @@ def _split(url: str) -> _Pieces:
             )
         pairs.append((key, value))
     return _Pieces(scheme[1].lower(), user, secret, address, slash + path, pairs)
+
+
+def _find_host(text: str) -> int:
+    """Where the host starts. A secret may hold an `@`, before the host or in the query."""
+    starts = [0, *(at.end() for at in re.finditer("@", text))]
+    readings = [match for at in starts if (match := _AFTER_USER.fullmatch(text, at))]
+    for reading in readings:
+        keys = {item.partition("=")[0] for item in (reading["query"] or "").split("&") if item}
+        names_a_lun = re.fullmatch(r"/[^/]+/[0-9]+", reading["path"] or "")
+        if keys <= DISK_KEYS and (reading is readings[0] or names_a_lun):
+            return reading.start()
+    return readings[0].start() if readings else starts[-1]
 
 
 def _parse_place(pieces: _Pieces) -> tuple[str, int, str | None, int | None]:

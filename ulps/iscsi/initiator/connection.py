@@ -47,11 +47,11 @@ _EVENTS_THAT_DROP = (2, 3)
 class Connection(Link[Command]):
     """`serve` must be running for any of it to work."""
 
-    def __init__(self, datamover: Datamover, source: Source, portal: str) -> None:
+    def __init__(self, datamover: Datamover, login: Login, source: Source, portal: str) -> None:
         self._datamover = datamover
         self._source = source
         self._portal = portal
-        self._login: Dialogue[Parameters] | None = Login(source, datamover.keys, portal).run()
+        self._login: Dialogue[Parameters] | None = login.run()
         self._cmd_sn, self._max_cmd_sn, self._exp_stat_sn, self._tag = 1, 0, 0, 0
         self._waiting: deque[Command] = deque()
         self._tasks: dict[int, Task] = {}

@@ -21,6 +21,7 @@ T = TypeVar("T")
 Dialogue: TypeAlias = Generator[tuple[LoginRequest, bytes], tuple[LoginResponse, bytes], T]
 """Yields each request with its data, and is sent the response."""
 
+_SHA256 = "7"
 _SESSION_KEYS = {
     "ImmediateData": "Yes",
     "MaxBurstLength": MAX_BURST,
@@ -50,10 +51,18 @@ class RedirectError(OSError):
         self.portal, self.permanent = (host, port), permanent
 
 
+class MistakenAlgorithmError(OSError):
+    """tgt agrees to the number of SHA-256, means SHA-1 by it, and finds our response malformed."""
+
+
 class Login:
     """A `source` without a target opens a discovery session."""
 
-    def __init__(self, source: Source, keys: Mapping[str, object], portal: str) -> None:
+    def __init__(
+        self, source: Source, keys: Mapping[str, object], portal: str, *, offer_sha256: bool
+    ) -> None:
+        self._algorithms = [number for number in ALGORITHMS if offer_sha256 or number != _SHA256]
+        self._algorithm = ""
         self._source = source
         self._portal = portal
         self._keys = {**_SESSION_KEYS, **keys}
@@ -88,9 +97,9 @@ class Login:
         return self._negotiation.parameters()
 
     def _authenticate(self, account: Account) -> Dialogue[None]:
-        yield from self._exchange([("CHAP_A", ",".join(ALGORITHMS))], transit=False)
-        algorithm = self._security.get("CHAP_A", "")
-        if algorithm not in ALGORITHMS:
+        yield from self._exchange([("CHAP_A", ",".join(self._algorithms))], transit=False)
+        algorithm = self._algorithm = self._security.get("CHAP_A", "")
+        if algorithm not in self._algorithms:
             raise protocol_error("the target has no CHAP algorithm of ours; enable SHA-256 or MD5")
         answer = Challenge.from_keys(algorithm, self._security).answer(account)
         expected = self._source.target_account
@@ -137,6 +146,8 @@ class Login:
         response, reply = yield request, text
         if response.status in (LoginStatus.MOVED_TEMPORARILY, LoginStatus.MOVED_PERMANENTLY):
             raise _redirection(reply, response.status == LoginStatus.MOVED_PERMANENTLY)
+        if response.status == LoginStatus.INITIATOR_ERROR and self._algorithm == _SHA256:
+            raise MistakenAlgorithmError
         if response.status:
             raise self._refusal(response.status)
         return response, reply
@@ -157,7 +168,8 @@ class Login:
         elif status in (LoginStatus.NOT_FOUND, LoginStatus.TARGET_REMOVED):
             code, why = errno.ENOENT, "target not found; `ulps discover` lists those open to you"
         elif status in (LoginStatus.SERVICE_UNAVAILABLE, LoginStatus.OUT_OF_RESOURCES):
-            code, why = errno.EBUSY, "it is unavailable or out of resources; try again later"
+            # Linux also says so of a target that it does not have.
+            code, why = errno.EBUSY, "it is unavailable; check the name, or try again later"
         return OSError(code, f"{self._portal} refused the login to {target}: {why}")
 
 

@@ -17,7 +17,7 @@ from ..url import Source
 from .command import Command, Order
 from .connection import Connection
 from .datamover import Datamover
-from .login import RedirectError
+from .login import Login, MistakenAlgorithmError, RedirectError
 from .tcp import connect_over_tcp
 
 MAX_REDIRECTS = 8
@@ -43,6 +43,7 @@ class Session(Reconnector[Command]):
         self._nursery = nursery
         self._inspect = inspect
         self._portal = source.host, source.port
+        self._offer_sha256 = True
 
     async def execute(self, lun: int, order: Order) -> bytes:
         """`lun` is the field of the PDU, not the number."""
@@ -57,6 +58,8 @@ class Session(Reconnector[Command]):
         while True:
             try:
                 self.connection = await self._log_in(*portal)
+            except MistakenAlgorithmError:
+                self._offer_sha256 = False
             except RedirectError as redirect:
                 if redirect.permanent and portal == self._portal:
                     self._portal = redirect.portal
@@ -68,7 +71,9 @@ class Session(Reconnector[Command]):
 
     async def _log_in(self, host: str, port: int) -> Connection:
         datamover = await self._dial(host, port)
-        connection = Connection(datamover, self._source, str(rdma.Address(host, port)))
+        portal = str(rdma.Address(host, port))
+        login = Login(self._source, datamover.keys, portal, offer_sha256=self._offer_sha256)
+        connection = Connection(datamover, login, self._source, portal)
         self._nursery.start_soon(connection.serve)
         try:
             await connection.log_in()
