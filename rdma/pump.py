@@ -51,10 +51,16 @@ class Pump:
         self._scope.cancel()
 
     async def run(self) -> None:
-        with self._scope:
-            async with open_background_nursery() as nursery:
-                nursery.start_soon(self._keep_transmitting)
-                await self._keep_receiving()
+        try:
+            with self._scope:
+                async with open_background_nursery() as nursery:
+                    nursery.start_soon(self._keep_transmitting)
+                    await self._keep_receiving()
+        except ExceptionGroup as group:
+            # A reset fails both directions at once, and callers expect one bare error.
+            if all(isinstance(error, OSError) for error in group.exceptions):
+                raise group.exceptions[0] from None
+            raise
 
     async def _keep_receiving(self) -> None:
         while True:

@@ -79,11 +79,15 @@ class Peer:
     async def see_out(self):
         request, _ = await self.receive(pdus.LogoutRequest)
         await self.send(pdus.LogoutResponse(task_tag=request.task_tag))
+        await self._hang_up()
 
 
 class _TcpPeer(Peer):
     def __init__(self, stream):
         self.stream = stream
+
+    async def _hang_up(self):
+        await self.stream.aclose()
 
     async def _exactly(self, count):
         data = b""
@@ -110,6 +114,9 @@ class _RdmaPeer(Peer):
         for _ in range(64):
             buffer = memoryview(bytearray(9000))
             self.queue_pair.post_receive(buffer, context=buffer)
+
+    async def _hang_up(self):
+        await self.queue_pair.disconnect()
 
     async def _receive(self):
         arrival = await self._arrivals.next()

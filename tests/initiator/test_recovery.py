@@ -11,6 +11,7 @@ import ulps
 from tests.api.servers import raises_errno
 from tests.initiator.portals import MIB, SIZE, Device, Store, offering
 from tests.support.targets import Target
+from ulps.iscsi.chap import Account
 from ulps.scsi.commands import Opcode
 
 READ_6 = bytes([0x08, 0, 0, 0, 1, 0])
@@ -52,11 +53,28 @@ async def test_raw_command_is_not_sent_again(portal, store, device):
     assert device.seen.count(Opcode.READ_6) == 1
 
 
+@pytest.mark.parametrize(
+    ("change", "number"),
+    [
+        ({"accounts": [Account("user", b"another secret")]}, errno.EACCES),
+        ({"denial": "a rule"}, errno.EACCES),
+        ({"names": []}, errno.ENOENT),
+    ],
+)
+async def test_a_denied_reconnection_fails_calls_with_its_cause(portal, device, change, number):
+    async with ulps.open_disk(portal.url()) as disk:
+        portal.server.offer(offering(device, **change))
+        with raises_errno(number):
+            await disk.pread(512, 0)
+        portal.server.offer(offering(device))
+        assert await disk.pread(512, 0) == bytes(512)
+
+
 async def test_no_call_goes_to_a_disk_that_took_the_place_of_ours(portal):
     other = Device(Store(), identity=b"2" * 16)
     async with ulps.open_disk(portal.url(timeout=1)) as disk:
         portal.server.offer(offering(other))
-        with pytest.raises(TimeoutError, match="another disk"):
+        with raises_errno(errno.ESTALE):
             await disk.pread(512, 0)
     assert other.seen
     assert Opcode.READ_16 not in other.seen
