@@ -35,7 +35,7 @@ class _Disk:
     image: Held[FileStore] | None
     unit: LogicalUnit
     settings: tuple[object, ...]
-    """A change in any of these needs a new unit."""
+    """The unit must adopt a change in any of these."""
 
 
 def check_disks(configuration: schema.Configuration) -> None:
@@ -80,7 +80,7 @@ class Disks:
             disks[identity], units[name][number] = disk, disk.unit
         for identity, old in self._disks.items():
             new = disks.get(identity)
-            if new is None or new.unit is not old.unit:
+            if new is None or new.settings != old.settings:
                 change.cleanups.append(old.unit.quiesce)
             if old.image and (new is None or new.image is not old.image):
                 change.cleanups.append(old.image.release)
@@ -120,8 +120,11 @@ class Disks:
                 state_dir=state_dir,
                 serial=lun.serial,
             )
-        if old and unit.block_size != old.unit.block_size:
-            raise _in_service("its block_size cannot change")
+        if old and unit is not old.unit:
+            if unit.block_size != old.unit.block_size:
+                raise _in_service("its block_size cannot change")
+            change.switches.append(partial(old.unit.adopt, unit))
+            unit = old.unit
         disk = _Disk(store, image, unit, settings)
         if size > store.size:
             change.switches.append(partial(_grow, disk, size))

@@ -81,6 +81,15 @@ class LogicalUnit:
             reservation_file.load(reservations_file) if reservations_file else Reservations()
         )
 
+    def adopt(self, other: "LogicalUnit") -> None:
+        """Take the store and settings of a new unit for the same disk. Reservations stay."""
+        if other.store is not self.store:
+            self.store, self.medium, self.thin = other.store, other.medium, other.thin
+            self.capacity_changed()
+        if other.read_only != self.read_only:
+            self.announce(Reason.MODE_PARAMETERS_CHANGED)
+        self.read_only, self.serial = other.read_only, other.serial
+
     def capacity_changed(self) -> None:
         """Take up the store's new `size`, and tell the initiators."""
         before, self.blocks = self.blocks, self.store.size // self.block_size

@@ -165,3 +165,19 @@ def test_a_listener_widens_on_its_port_or_comes_back(start_daemon):
         assert A in run_ulps("discover", "127.0.0.1").stdout
         assert daemon.reload(tables, iscsi=wide) == "reloaded"
         assert A in run_ulps("discover", "127.0.0.2").stdout
+
+
+@pytest.mark.parametrize("before", ["read_only = true", ""])
+async def test_a_fenced_initiator_stays_fenced_when_a_lun_changes(start_daemon, before):
+    register, reserve = (bytes.fromhex(f"5f{what}0000 00000018 00") for what in ("0000", "0101"))
+    key, nothing = (7).to_bytes(8), bytes(8)
+    daemon = start_daemon(target(A, image("a", before)))
+    url = daemon.disk("tcp", A)
+    async with ulps.open_disk(url) as holder, ulps.open_disk(url) as fenced:
+        await holder.command(register, nothing + key + nothing)
+        await holder.command(reserve, key + nothing + nothing)
+        assert daemon.reload(target(A, image("a", "block_size = 512"))) == "reloaded"
+        with pytest.raises(OSError, match="has reserved the disk"):
+            await fenced.command(bytes.fromhex("0a0000000100"), bytes(512))
+        await holder.pwrite(b"mine", 0)
+        assert await fenced.pread(4, 0) == b"mine"
