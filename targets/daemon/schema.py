@@ -135,14 +135,19 @@ class Guarded(_Table):
         if self.mutual_chap is not None:
             if not self.chap:
                 raise ValueError("mutual_chap needs chap too")
-            if self.mutual_chap.account().secret in (each.account().secret for each in self.chap):
-                # RFC 7143, section 9.2.1
-                raise ValueError("chap and mutual_chap share a secret; give each its own")
+            _check_directions([self])
         return self
 
     def authentication(self) -> Authentication:
         ours = self.mutual_chap.account() if self.mutual_chap else None
         return Authentication(tuple(each.account() for each in self.chap), ours)
+
+
+def _check_directions(tables: list[Guarded]) -> None:
+    """Otherwise one target would answer the challenges of another (RFC 7143, section 9.2.1)."""
+    theirs = {each.account().secret for table in tables for each in table.chap}
+    if any(table.mutual_chap.account().secret in theirs for table in tables if table.mutual_chap):
+        raise ValueError("chap and mutual_chap share a secret; give each its own")
 
 
 class Lun(_Table):
@@ -227,4 +232,5 @@ class Configuration(_Table):
         _check_unique("target.lun.serial:", (lun.serial for lun in luns if lun.serial))
         _check_unique("export.path:", (export.path for export in self.export))
         _check_unique("export.directory:", (os.path.realpath(e.directory) for e in self.export))
+        _check_directions([self.iscsi.discovery, *self.target])
         return self

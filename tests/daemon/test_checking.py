@@ -51,6 +51,11 @@ def path(tmp_path):
         ('state_dir = "files/state"\n' + export("files"), "state_dir: the state directory"),
         (target(A, keys=f"mutual_{CHAP}"), "target[0]: mutual_chap needs chap"),
         (target(A, keys=f"{CHAP}\nmutual_{CHAP}"), "share a secret"),
+        (
+            target(A, keys=CHAP)
+            + target(B, keys=f'chap = {{ user = "b", secret = "another" }}\nmutual_{CHAP}'),
+            "share a secret",
+        ),
         (target(A, keys=CHAP.replace('user = "u",', "")), "target[0].chap[0].user: is missing"),
         (target(A, keys=CHAP.replace("secret", "password")), "chap[0].password: unknown key"),
         (target(A, keys=CHAP.replace("secret", "secret_env")), "is not set"),
