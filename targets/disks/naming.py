@@ -1,12 +1,11 @@
 """Names that stay the same across restarts, with nothing stored."""
 
 import errno
-import hmac
 import os
 import re
-import socket
-from contextlib import suppress
 from pathlib import Path
+
+from ulps.machine import host_digest
 
 _AUTHORITY = "iqn.2026-12.invalid.ulps"
 _MAX_NAME_BYTES = 223  # RFC 7143, section 4.2.7.1
@@ -17,11 +16,7 @@ _NAME = re.compile(
 
 def identity_of(*names: str) -> bytes:
     """16 bytes for `names` on this host. Initiators know disks by them: never change this."""
-    host = os.fsencode(socket.gethostname())
-    with suppress(OSError):
-        host = Path("/etc/machine-id").read_bytes().strip() or host
-    # machine-id(5) asks for a keyed hash, so that the ID itself never reaches the network.
-    return hmac.digest(host, b"\0".join([b"ulps disk", *map(os.fsencode, names)]), "sha256")[:16]
+    return host_digest(b"\0".join([b"ulps disk", *map(os.fsencode, names)]))[:16]
 
 
 def image_identity(path: Path) -> bytes:

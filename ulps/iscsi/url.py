@@ -5,18 +5,16 @@ here quote only what is known to be something else.
 """
 
 import contextlib
-import hmac
 import os
 import re
 import secrets
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from .. import urls
+from ..machine import host_digest
 from ..scsi.device import MAX_LUN
 from ..urls import UrlError
 from .chap import Account
@@ -258,9 +256,5 @@ def _find_account(chosen: dict[str, Any], role: str) -> Account | None:
 
 
 def _default_initiator_name() -> str:
-    identity = b""
-    with contextlib.suppress(OSError):
-        identity = Path("/etc/machine-id").read_bytes().strip()
-    # machine-id(5) asks for a keyed hash, so that the ID itself never reaches the network.
-    digest = hmac.digest(identity or os.fsencode(socket.gethostname()), b"ulps initiator", "sha256")
+    digest = host_digest(b"ulps initiator")
     return f"iqn.2026-12.invalid.ulps:initiator-{digest[:8].hex()}"
