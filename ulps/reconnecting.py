@@ -5,7 +5,8 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Generic, Protocol, TypeVar
+from functools import partial
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import trio
 
@@ -48,6 +49,9 @@ class Reconnector(Generic[C]):
 
     A call takes itself out of `pending` when it ends, and adds to `answers` if the server ended it.
     """
+
+    _refusals: ClassVar[frozenset[int]] = frozenset()
+    """Errors in connecting that waiting does not cure. They fail the calls that are pending."""
 
     def __init__(
         self, connect: Callable[[], Awaitable[Link[C]]], server: str, timeout: float
@@ -105,6 +109,8 @@ class Reconnector(Generic[C]):
                 await self._use(link or await self._open_link())
             except OSError as error:
                 self._last_failure = error
+                if error.errno in self._refusals:
+                    self._fail_all(partial(OSError, error.errno, error.strerror))
             link = None
             if self.answers != answers:
                 delay = 0.0

@@ -1,5 +1,6 @@
 """A session: it logs in again, under the same ISID, whenever its connection is lost."""
 
+import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -31,6 +32,7 @@ Inspection: TypeAlias = Callable[[Connection], Awaitable[None]]
 class Session(Reconnector[Command]):
     connection: Connection
     """The latest, which may have ended."""
+    _refusals = frozenset({errno.EACCES, errno.ENOENT, errno.ESTALE})
 
     def __init__(
         self, source: Source, dial: _Dial, nursery: trio.Nursery, inspect: Inspection | None
