@@ -181,3 +181,14 @@ async def test_a_fenced_initiator_stays_fenced_when_a_lun_changes(start_daemon, 
             await fenced.command(bytes.fromhex("0a0000000100"), bytes(512))
         await holder.pwrite(b"mine", 0)
         assert await fenced.pread(4, 0) == b"mine"
+
+
+async def test_no_write_lands_on_a_disk_that_took_our_lun_in_a_live_session(start_daemon, tmp_path):
+    daemon = start_daemon(target(A, image("a")))
+    async with ulps.open_disk(daemon.disk("tcp", A)) as disk:
+        assert daemon.reload(target(A, image("b", "number = 1"))) == "reloaded"
+        assert daemon.reload(target(A, image("b"))) == "reloaded"
+        for _ in range(2):
+            with fails_with(errno.ESTALE):
+                await disk.command(bytes.fromhex("0a0000000100"), b"x" * 512)
+    assert (tmp_path / "b").read_bytes()[:512] == bytes(512)

@@ -30,8 +30,11 @@ MAX_RAW_TRANSFER = 32 << 20
 
 _READ, _WRITE = int(scsi.Opcode.READ_16), int(scsi.Opcode.WRITE_16)
 _SYNCHRONIZE_CACHE = bytes([scsi.Opcode.SYNCHRONIZE_CACHE_10]).ljust(10, b"\0")
-_PARAMETERS_CHANGED = Reason.CAPACITY_CHANGED >> 8
-"""The additional sense code that capacity and mode parameters share."""
+_MAY_HAVE_CHANGED = {
+    reason >> 8
+    for reason in (Reason.POWER_ON_OR_RESET, Reason.CAPACITY_CHANGED, Reason.REPORTED_LUNS_CHANGED)
+}
+"""The additional sense codes after which the LUN may differ, or be another disk."""
 
 
 @asynccontextmanager
@@ -66,6 +69,7 @@ async def connect_disk(source: Source) -> AsyncIterator["Disk"]:
 class Disk:
     """Made by `open_disk`. Any number of tasks may share it."""
 
+    _connection: Connection
     _execute: Execute
     _unit: Description
 
@@ -245,10 +249,11 @@ class Disk:
             await self.flush()
 
     async def _on_attention(self, reason: int) -> None:
-        if reason >> 8 == _PARAMETERS_CHANGED:
+        if reason >> 8 in _MAY_HAVE_CHANGED:
             await self._refresh(self._execute)
 
     async def _inspect(self, connection: Connection) -> None:
+        self._connection = connection
         await self._refresh(partial(connection.execute, self._lun))
 
     async def _refresh(self, execute: Execute) -> None:
@@ -257,7 +262,9 @@ class Disk:
         # Writes that were meant for one disk must never be sent again to another.
         if (found.serial, found.block_size) != (known.serial, known.block_size):
             cause = "the LUN is now another disk, by its serial number or block size"
-            raise OSError(errno.ESTALE, f"{cause}; restore it, or open it anew")
+            error = OSError(errno.ESTALE, f"{cause}; restore it, or open it anew")
+            self._connection.close(error)  # Later calls wait for a new one, which is inspected.
+            raise error
         self._unit = found
 
 
