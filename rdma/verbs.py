@@ -37,6 +37,7 @@ class Access(enum.IntFlag):
     REMOTE_READ = 1
     REMOTE_WRITE = 2
     REMOTE_INVALIDATE = 4
+    REMOTE_ATOMIC = 8
 
 
 class Opcode(enum.Enum):
@@ -44,6 +45,10 @@ class Opcode(enum.Enum):
     WRITE = enum.auto()
     READ = enum.auto()
     RECEIVE = enum.auto()
+    RECEIVE_WRITE = enum.auto()
+    """A Write with immediate data used up a receive, and left its buffers alone."""
+    FETCH_ADD = enum.auto()
+    COMPARE_SWAP = enum.auto()
 
 
 class Status(enum.Enum):
@@ -53,6 +58,8 @@ class Status(enum.Enum):
     REMOTE_ACCESS_ERROR = enum.auto()
     REMOTE_INVALID_REQUEST = enum.auto()
     REMOTE_OPERATION_ERROR = enum.auto()
+    RETRIES_EXCEEDED = enum.auto()
+    RECEIVER_NOT_READY = enum.auto()
 
 
 class QueuePairState(enum.Enum):
@@ -79,6 +86,8 @@ class Capabilities:
     """The device is a `StreamDevice`, so it can share a port with plain TCP."""
     max_private_data: int
     max_read_depth: int
+    immediate_data: bool = False
+    atomics: bool = False
 
 
 @dataclass(slots=True)
@@ -90,6 +99,7 @@ class WorkCompletion:
     length: int = 0
     invalidated_key: int | None = None
     solicited: bool = False
+    immediate: int | None = None
 
 
 @dataclass(frozen=True)
@@ -182,8 +192,13 @@ class QueuePair(ABC):
         signaled: bool = True,
         solicited: bool = False,
         invalidate: int | None = None,
+        immediate: int | None = None,
     ) -> None:
-        """Send a message. `invalidate` is the key of a region that the peer is to revoke."""
+        """Send a message.
+
+        It may carry either `invalidate`, the key of a region that the peer is to revoke, or
+        `immediate`, 32 bits for the peer's completion.
+        """
 
     @abstractmethod
     def post_write(
@@ -194,8 +209,12 @@ class QueuePair(ABC):
         *,
         context: object = None,
         signaled: bool = True,
+        immediate: int | None = None,
     ) -> None:
-        """Write to the peer's memory. The bytes are in place before any later Send arrives."""
+        """Write to the peer's memory. The bytes are in place before any later Send arrives.
+
+        With `immediate`, the Write also completes one of the peer's receives.
+        """
 
     @abstractmethod
     def post_read(
@@ -208,6 +227,36 @@ class QueuePair(ABC):
         signaled: bool = True,
     ) -> None:
         """Fill `buffers` from the peer's memory. Reads beyond the agreed depth wait their turn."""
+
+    @abstractmethod
+    def post_fetch_add(
+        self,
+        result: Buffer,
+        key: int,
+        address: int,
+        addend: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        """Add to the peer's aligned 64-bit word, and put its old value in `result`.
+
+        Each end keeps the word in its own byte order.
+        """
+
+    @abstractmethod
+    def post_compare_swap(
+        self,
+        result: Buffer,
+        key: int,
+        address: int,
+        expected: int,
+        new: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        """Like `post_fetch_add`, but store `new` if the word equals `expected`."""
 
     @abstractmethod
     async def disconnect(self) -> None:

@@ -5,11 +5,10 @@ It frames, checksums and copies. Whether a segment may be placed, and where, is 
 
 import os
 import socket
-from collections.abc import Iterator
 
 import google_crc32c
 
-from ..software.buffers import Pinned
+from ..software.buffers import Pinned, scatter, slices
 from ..verbs import Buffer
 from . import wire
 from .wire import LAST, TAGGED, TAGGED_HEADER, UNTAGGED_HEADER, Message, Run
@@ -31,18 +30,6 @@ def padded_size(ulpdu_length: int) -> int:
 
 def _header_size(control: int) -> int:
     return TAGGED_HEADER.size if control & TAGGED else UNTAGGED_HEADER.size
-
-
-def _slices(buffers: Pinned, start: int, length: int) -> Iterator[memoryview]:
-    for piece in buffers if isinstance(buffers, tuple) else (buffers,):
-        if not length:
-            return
-        view = memoryview(piece)[start : start + length]
-        start = max(0, start - len(piece))
-        length -= len(view)
-        yield view
-    if length:
-        raise ValueError("the buffers are too short")
 
 
 class Transmitter:
@@ -88,7 +75,7 @@ class Transmitter:
             offset = (offset + progress) % 2**32
             header = UNTAGGED_HEADER.build(wire.UntaggedHeader(*common, queue, sequence, offset))
         padding = bytes(-size % 4)
-        frame = self._frame(b"".join((header, *_slices(buffers, start + progress, size), padding)))
+        frame = self._frame(b"".join((header, *slices(buffers, start + progress, size), padding)))
         self._backlog += frame
         self._backlog += (crc32c(frame) if self._crc else 0).to_bytes(CRC_SIZE, "little")
         return progress + size, last
@@ -149,9 +136,7 @@ class Receiver:
     def place(self, position: int, length: int, buffers: Pinned, start: int) -> None:
         """Copy the `length` bytes of the run at `position` to `start` bytes into `buffers`."""
         payload = memoryview(b"".join(self._runs[position][1]))
-        for target in _slices(buffers, start, length):
-            target[:] = payload[: len(target)]
-            payload = payload[len(target) :]
+        scatter(payload[:length], buffers, start)
 
     def header(self, position: int) -> bytes:
         """The length field and the DDP header that open the run at `position`."""

@@ -1,5 +1,6 @@
 """Checks the buffers of a work request when it is posted, so that moving bytes cannot fail."""
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from ..verbs import Buffer, Buffers
@@ -36,3 +37,26 @@ def pin(buffers: Buffers, writable: bool) -> tuple[Pinned, int]:
     if length > MAX_MESSAGE_SIZE:
         raise ValueError(f"a message holds at most {MAX_MESSAGE_SIZE:,} bytes, not {length:,}")
     return pinned, length
+
+
+def slices(buffers: Pinned, start: int, length: int) -> Iterator[memoryview]:
+    for piece in buffers if isinstance(buffers, tuple) else (buffers,):
+        if not length:
+            return
+        view = memoryview(piece)[start : start + length]
+        start = max(0, start - len(piece))
+        length -= len(view)
+        yield view
+    if length:
+        raise ValueError("the buffers are too short")
+
+
+def gather(source: Pinned, start: int, length: int) -> bytes:
+    return b"".join(slices(source, start, length))
+
+
+def scatter(data: Buffer, sink: Pinned, start: int) -> None:
+    at = 0
+    for target in slices(sink, start, len(data)):
+        target[:] = data[at : at + len(target)]
+        at += len(target)

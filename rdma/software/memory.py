@@ -11,6 +11,7 @@ from .buffers import pin_one
 READ = int(Access.REMOTE_READ)
 WRITE = int(Access.REMOTE_WRITE)
 INVALIDATE = int(Access.REMOTE_INVALIDATE)
+ATOMIC = int(Access.REMOTE_ATOMIC)
 
 
 class Denial(enum.Enum):
@@ -63,7 +64,7 @@ class RegionTable:
 
     def register(self, buffer: Buffer, access: Access) -> Region:
         rights = int(access)
-        view = pin_one(buffer, rights & WRITE != 0)
+        view = pin_one(buffer, rights & (WRITE | ATOMIC) != 0)
         regions = self._regions
         while True:
             word = next(self._random)

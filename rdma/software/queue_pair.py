@@ -9,6 +9,7 @@ import trio
 
 from ..errors import RdmaError
 from ..verbs import (
+    Buffer,
     Buffers,
     CompletionQueue,
     Event,
@@ -23,6 +24,7 @@ from .buffers import Pinned, pin
 from .device import SoftwareDomain
 
 MAX_SEND_QUEUE = 32768
+ATOMIC_SIZE = 8
 
 # Looking up an enum's member is slow enough to show on the per-request path.
 SEND, WRITE, READ, RECEIVE = Opcode.SEND, Opcode.WRITE, Opcode.READ, Opcode.RECEIVE
@@ -75,6 +77,23 @@ class SoftwareQueuePair(QueuePair):
     @abstractmethod
     def _start_read(self, sink: Pinned, length: int, key: int, address: int) -> None: ...
 
+    # Only a device that has the capability is asked for these.
+
+    def _start_send_immediate(
+        self, source: Pinned, length: int, solicited: bool, immediate: int
+    ) -> None:
+        raise NotImplementedError
+
+    def _start_write_immediate(
+        self, source: Pinned, length: int, key: int, address: int, immediate: int
+    ) -> None:
+        raise NotImplementedError
+
+    def _start_atomic(
+        self, opcode: Opcode, result: Pinned, key: int, address: int, operand: int, expected: int
+    ) -> None:
+        raise NotImplementedError
+
     @abstractmethod
     def _stop(self) -> None:
         """Let go of every buffer, and begin to take the connection down."""
@@ -95,12 +114,20 @@ class SoftwareQueuePair(QueuePair):
         signaled: bool = True,
         solicited: bool = False,
         invalidate: int | None = None,
+        immediate: int | None = None,
     ) -> None:
         source, length = pin(buffers, False)
         if invalidate is not None and invalidate >> 32:
             raise ValueError("a key has 32 bits")
+        if immediate is None:
+            if self._enqueue((SEND, context, signaled, length)):
+                self._start_send(source, length, solicited, invalidate)
+            return
+        if invalidate is not None:
+            raise ValueError("a Send carries immediate data or a key to invalidate, not both")
+        self._check_immediate(immediate)
         if self._enqueue((SEND, context, signaled, length)):
-            self._start_send(source, length, solicited, invalidate)
+            self._start_send_immediate(source, length, solicited, immediate)
 
     def post_write(
         self,
@@ -110,11 +137,17 @@ class SoftwareQueuePair(QueuePair):
         *,
         context: object = None,
         signaled: bool = True,
+        immediate: int | None = None,
     ) -> None:
         source, length = pin(buffers, False)
         _check_target(key, address)
+        if immediate is None:
+            if self._enqueue((WRITE, context, signaled, length)):
+                self._start_write(source, length, key, address)
+            return
+        self._check_immediate(immediate)
         if self._enqueue((WRITE, context, signaled, length)):
-            self._start_write(source, length, key, address)
+            self._start_write_immediate(source, length, key, address, immediate)
 
     def post_read(
         self,
@@ -129,6 +162,60 @@ class SoftwareQueuePair(QueuePair):
         _check_target(key, address)
         if self._enqueue((READ, context, signaled, length)):
             self._start_read(sink, length, key, address)
+
+    def post_fetch_add(
+        self,
+        result: Buffer,
+        key: int,
+        address: int,
+        addend: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        request = (Opcode.FETCH_ADD, context, signaled, ATOMIC_SIZE)
+        self._post_atomic(request, result, key, address, addend, 0)
+
+    def post_compare_swap(
+        self,
+        result: Buffer,
+        key: int,
+        address: int,
+        expected: int,
+        new: int,
+        *,
+        context: object = None,
+        signaled: bool = True,
+    ) -> None:
+        request = (Opcode.COMPARE_SWAP, context, signaled, ATOMIC_SIZE)
+        self._post_atomic(request, result, key, address, new, expected)
+
+    def _post_atomic(
+        self,
+        request: SendRequest,
+        result: Buffer,
+        key: int,
+        address: int,
+        operand: int,
+        expected: int,
+    ) -> None:
+        self._require(self._device.capabilities.atomics, "atomics")
+        sink, length = pin(result, True)
+        _check_target(key, address)
+        if length != ATOMIC_SIZE or operand >> 64 or expected >> 64:
+            raise ValueError("an atomic's result has 8 bytes, and its operands 64 unsigned bits")
+        if self._enqueue(request):
+            self._start_atomic(request[0], sink, key, address, operand, expected)
+
+    def _check_immediate(self, immediate: int) -> None:
+        self._require(self._device.capabilities.immediate_data, "immediate data")
+        if immediate >> 32:
+            raise ValueError("immediate data has 32 unsigned bits")
+
+    def _require(self, capable: bool, feature: str) -> None:
+        if not capable:
+            message = f"the {self._device.name} device has no {feature}; see its capabilities"
+            raise RdmaError(errno.EOPNOTSUPP, message)
 
     def _enqueue(self, request: SendRequest) -> bool:
         """Add to the send queue, and return whether the transport is to carry the request out."""
@@ -151,22 +238,30 @@ class SoftwareQueuePair(QueuePair):
         sends = self._sends
         while self._sent and sends[0][0] is not READ and self.state is CONNECTED:
             self._sent -= 1
-            opcode, context, signaled, length = sends.popleft()
-            if signaled:
-                self._deliver_send(WorkCompletion(self, context, opcode, SUCCESS, length))
+            self._complete_oldest()
 
     def _complete_read(self) -> None:
         """Complete the Read at the head of the send queue."""
         self._sent -= 1
-        _, context, signaled, length = self._sends.popleft()
-        if signaled:
-            self._deliver_send(WorkCompletion(self, context, READ, SUCCESS, length))
+        self._complete_oldest()
         self._complete_sent(0)
 
-    def _complete_receive(self, length: int, invalidated_key: int | None, solicited: bool) -> None:
+    def _complete_oldest(self) -> None:
+        opcode, context, signaled, length = self._sends.popleft()
+        if signaled:
+            self._deliver_send(WorkCompletion(self, context, opcode, SUCCESS, length))
+
+    def _complete_receive(
+        self,
+        length: int,
+        key: int | None,
+        solicited: bool,
+        immediate: int | None = None,
+        opcode: Opcode = RECEIVE,
+    ) -> None:
         context = self._receives.popleft()[2]
         self._deliver_receive(
-            WorkCompletion(self, context, RECEIVE, SUCCESS, length, invalidated_key, solicited)
+            WorkCompletion(self, context, opcode, SUCCESS, length, key, solicited, immediate)
         )
 
     def _blame(self, request: SendRequest | ReceiveRequest, status: Status) -> None:

@@ -1,0 +1,1 @@
+"""The InfiniBand transport and its management services, over any link."""

@@ -1,0 +1,112 @@
+"""A channel adapter's port: hands packets to queue pairs, and gives them turns and timers."""
+
+import math
+import secrets
+from collections import Counter
+from typing import Protocol
+
+import trio
+
+from ..nurseries import open_background_nursery
+from .link import Place, Run
+
+FIRST_ORDINARY_NUMBER = 16
+LAST_ORDINARY_NUMBER = 0xFFFFFE
+EARLY_FLUSH = 8
+"""Runs handled before their replies leave, so that the peer works while we do."""
+ROUNDS_PER_TURN = 8
+
+
+class Endpoint(Protocol):
+    def receive(self, run: Run, place: Place) -> None: ...
+
+    def transmit(self) -> bool:
+        """Send one burst, and return whether another could follow at once."""
+
+    def expire(self) -> None:
+        """The time given to `set_timer` has passed."""
+
+
+class Port:
+    def __init__(self) -> None:
+        self.counters: Counter[str] = Counter()
+        self._endpoints: dict[int, Endpoint] = {}
+        self._ready: dict[Endpoint, None] = {}
+        self._deadlines: dict[Endpoint, float] = {}
+        self._alarm = trio.CancelScope()
+        self._idle = trio.lowlevel.ParkingLot()
+        self._flush_is_due = False
+
+    def attach(self, endpoint: Endpoint, number: int | None = None) -> int:
+        """Numbers are random: a peer takes one that it has seen before for a stale connection."""
+        while number is None or number in self._endpoints:
+            span = LAST_ORDINARY_NUMBER - FIRST_ORDINARY_NUMBER
+            number = FIRST_ORDINARY_NUMBER + secrets.randbelow(span)
+        self._endpoints[number] = endpoint
+        return number
+
+    def detach(self, number: int) -> None:
+        """The endpoint still gets any turn that it has asked for."""
+        self._deadlines.pop(self._endpoints.pop(number), None)
+
+    def wake(self, endpoint: Endpoint) -> None:
+        """Have the endpoint's `transmit` called soon."""
+        self._ready[endpoint] = None
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._idle.unpark()
+
+    def set_timer(self, endpoint: Endpoint, seconds: float) -> None:
+        """Replaces the endpoint's earlier timer."""
+        self._deadlines[endpoint] = deadline = trio.current_time() + seconds
+        if deadline < self._alarm.deadline:
+            self._alarm.deadline = deadline
+
+    def deliver(self, runs: list[Run], place: Place) -> None:
+        """Take a batch from a link."""
+        was_due, self._flush_is_due = self._flush_is_due, True
+        for index, run in enumerate(runs, 1):
+            if (endpoint := self._endpoints.get(run[1])) is None:
+                self.counters["unknown_queue_pair"] += run[5]
+            else:
+                endpoint.receive(run, place)
+            if not index % EARLY_FLUSH:
+                self.flush()
+        self.flush()
+        if not was_due:
+            self._flush_is_due = bool(self._ready)
+            if self._ready:
+                self._idle.unpark()
+
+    def flush(self) -> None:
+        """Give turns to the endpoints that want one, in the order that they asked."""
+        for _ in range(ROUNDS_PER_TURN):
+            if not self._ready:
+                return
+            ready, self._ready = self._ready, {}
+            for endpoint in ready:
+                if endpoint.transmit():
+                    self._ready[endpoint] = None
+
+    async def run(self) -> None:
+        async with open_background_nursery() as nursery:
+            nursery.start_soon(self._keep_time)
+            while True:
+                self.flush()
+                if self._ready:
+                    await trio.lowlevel.checkpoint()
+                else:
+                    self._flush_is_due = False
+                    await self._idle.park()
+
+    async def _keep_time(self) -> None:
+        while True:
+            with trio.move_on_at(min(self._deadlines.values(), default=math.inf)) as self._alarm:
+                await trio.sleep_forever()
+            # If it is we who were held up, the answer may be waiting in a socket.
+            await trio.lowlevel.checkpoint()
+            now = trio.current_time()
+            for endpoint in list(self._deadlines):
+                if self._deadlines.get(endpoint, math.inf) <= now:
+                    del self._deadlines[endpoint]
+                    endpoint.expire()

@@ -1,0 +1,28 @@
+"""What two queue pairs have agreed on, and how patient they are."""
+
+from dataclasses import dataclass
+
+from .link import Path
+
+FOREVER = 7
+"""As a count of RNR retries."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    path: Path
+    peer_number: int
+    mtu: int
+    send_psn: int
+    receive_psn: int
+    outbound_reads: int
+    """RDMA Reads and atomics that we may have under way."""
+    window: int
+    """The most PSNs under way, those of Read responses included: what the link can buffer."""
+    rnr_retries: int = FOREVER
+    ack_timeout: float = 0.02
+    """Doubles with each retry, up to `max_ack_timeout`."""
+    max_ack_timeout: float = 4.0
+    retries: int = 10
+    keep_alive: float = 15.0
+    """Seconds of silence after which an empty Write checks that the peer is still there."""
