@@ -20,3 +20,15 @@ class PeerViolationError(RdmaError):
 
     def __init__(self, message: str) -> None:
         super().__init__(errno.EPROTO, message)
+
+
+def rejected_by(peer: object, private_data: bytes) -> RejectedError:
+    """Our own servers give their reason in the private data."""
+    text = private_data.rstrip(b"\0").decode("latin-1")
+    readable = text.strip() and text.isascii() and text.isprintable()
+    reason = f': "{text}"' if readable else "; its log may say why"
+    return RejectedError(f"{peer} rejected the RDMA connection{reason}", private_data)
+
+
+def closed_meanwhile(peer: object) -> RdmaError:
+    return RdmaError(errno.ECONNABORTED, f"the queue pair was closed while connecting to {peer}")

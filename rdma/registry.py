@@ -20,7 +20,10 @@ def _built_in(module: str) -> Opener:
     return load_and_open
 
 
-_openers: dict[str, Opener] = {"iwarp": _built_in(".iwarp.device")}
+_openers: dict[str, Opener] = {
+    "iwarp": _built_in(".iwarp.device"),
+    "roce": _built_in(".ib.roce.device"),
+}
 
 
 def register_device(name: str, opener: Opener) -> None:

@@ -45,7 +45,7 @@ _CONNECT_REMEDIES = {
     errno.ETIMEDOUT: "check the address, and that no firewall drops the port",
 }
 _LISTEN_REMEDIES = {
-    errno.EADDRINUSE: "stop the program that holds the port (`ss -ltnp` names it) or pick another",
+    errno.EADDRINUSE: "stop the program that holds the port (`ss -ltunp` names it) or pick another",
     errno.EADDRNOTAVAIL: "give an address of this machine (`ip address` lists them)",
     errno.EACCES: "ports below 1024 need root, so pick a higher one",
 }
@@ -141,7 +141,7 @@ def listen_tcp(address: Address) -> socket.socket:
             listener.listen(LISTEN_BACKLOG)
             on_failure.pop_all()
     except OSError as error:
-        raise _explain(error, f"cannot listen on {address}", _LISTEN_REMEDIES) from None
+        raise explain_listen_error(error, str(address)) from None
     return listener
 
 
@@ -183,14 +183,23 @@ def close_socket(sock: socket.socket) -> None:
         sock.close()
 
 
-def _open_socket(address: Address) -> tuple[socket.socket, tuple[Any, ...]]:
+def socket_name(address: Address) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
     # getaddrinfo turns a zone (fe80::1%eth0) into the scope that the kernel wants.
-    family, kind, _, _, sockname = socket.getaddrinfo(
+    family, _, _, _, sockname = socket.getaddrinfo(
         address.host.encode(), address.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
     )[0]
-    sock = socket.socket(family, kind)
+    return family, sockname
+
+
+def _open_socket(address: Address) -> tuple[socket.socket, tuple[Any, ...]]:
+    family, sockname = socket_name(address)
+    sock = socket.socket(family, socket.SOCK_STREAM)
     sock.setblocking(False)
     return sock, sockname
+
+
+def explain_listen_error(error: OSError, place: str) -> OSError:
+    return _explain(error, f"cannot listen on {place}", _LISTEN_REMEDIES)
 
 
 def _explain(error: OSError, failure: str, remedies: dict[int, str]) -> OSError:

@@ -3,12 +3,13 @@
 import math
 import secrets
 from collections import Counter
+from collections.abc import Callable
 from typing import Protocol
 
 import trio
 
 from ..nurseries import open_background_nursery
-from .link import Place, Run
+from .link import Path, Place, Run
 
 FIRST_ORDINARY_NUMBER = 16
 LAST_ORDINARY_NUMBER = 0xFFFFFE
@@ -23,6 +24,8 @@ class Endpoint(Protocol):
     def transmit(self) -> bool:
         """Send one burst, and return whether another could follow at once."""
 
+
+class Timed(Protocol):
     def expire(self) -> None:
         """The time given to `set_timer` has passed."""
 
@@ -30,9 +33,11 @@ class Endpoint(Protocol):
 class Port:
     def __init__(self) -> None:
         self.counters: Counter[str] = Counter()
+        self.on_stray: Callable[[Path, int], None] = lambda path, number: None
+        """Told of a packet for a queue pair that does not exist."""
         self._endpoints: dict[int, Endpoint] = {}
         self._ready: dict[Endpoint, None] = {}
-        self._deadlines: dict[Endpoint, float] = {}
+        self._deadlines: dict[Timed, float] = {}
         self._alarm = trio.CancelScope()
         self._idle = trio.lowlevel.ParkingLot()
         self._flush_is_due = False
@@ -47,7 +52,7 @@ class Port:
 
     def detach(self, number: int) -> None:
         """The endpoint still gets any turn that it has asked for."""
-        self._deadlines.pop(self._endpoints.pop(number), None)
+        del self._endpoints[number]
 
     def wake(self, endpoint: Endpoint) -> None:
         """Have the endpoint's `transmit` called soon."""
@@ -56,11 +61,14 @@ class Port:
             self._flush_is_due = True
             self._idle.unpark()
 
-    def set_timer(self, endpoint: Endpoint, seconds: float) -> None:
-        """Replaces the endpoint's earlier timer."""
-        self._deadlines[endpoint] = deadline = trio.current_time() + seconds
+    def set_timer(self, timed: Timed, seconds: float) -> None:
+        """Replaces any earlier timer of `timed`."""
+        self._deadlines[timed] = deadline = trio.current_time() + seconds
         if deadline < self._alarm.deadline:
             self._alarm.deadline = deadline
+
+    def cancel_timer(self, timed: Timed) -> None:
+        self._deadlines.pop(timed, None)
 
     def deliver(self, runs: list[Run], place: Place) -> None:
         """Take a batch from a link."""
@@ -68,6 +76,7 @@ class Port:
         for index, run in enumerate(runs, 1):
             if (endpoint := self._endpoints.get(run[1])) is None:
                 self.counters["unknown_queue_pair"] += run[5]
+                self.on_stray(run[0], run[1])
             else:
                 endpoint.receive(run, place)
             if not index % EARLY_FLUSH:
@@ -106,7 +115,7 @@ class Port:
             # If it is we who were held up, the answer may be waiting in a socket.
             await trio.lowlevel.checkpoint()
             now = trio.current_time()
-            for endpoint in list(self._deadlines):
-                if self._deadlines.get(endpoint, math.inf) <= now:
-                    del self._deadlines[endpoint]
-                    endpoint.expire()
+            for timed in list(self._deadlines):
+                if self._deadlines.get(timed, math.inf) <= now:
+                    del self._deadlines[timed]
+                    timed.expire()

@@ -23,6 +23,9 @@ from .responder import BURST, Responder
 from .terms import Terms
 from .wire import PSN_MASK, NakCode, Shape
 
+FIRST_KEEP_ALIVE = 0.5
+"""Soon after a request, as its sender may be waiting for an answer from a peer that has died."""
+
 
 class ConnectedQueuePair(SoftwareQueuePair):
     service: int
@@ -43,7 +46,7 @@ class ConnectedQueuePair(SoftwareQueuePair):
         self._wake = partial(port.wake, self)
         self._drained = trio.lowlevel.ParkingLot()
         self.number = port.attach(self)
-        self.on_close: Callable[[], None] | None = None
+        self.on_close: Callable[[], object] | None = None
         """For the connection manager, to tell the peer."""
 
     def establish(self, terms: Terms) -> None:
@@ -68,9 +71,6 @@ class ConnectedQueuePair(SoftwareQueuePair):
 
     @abstractmethod
     def transmit(self) -> bool: ...
-
-    def expire(self) -> None:
-        """Only a reliable connection has timers."""
 
     def receive(self, run: Run, place: Place) -> None:
         if self._terms is None:
@@ -154,12 +154,14 @@ class ReliableQueuePair(ConnectedQueuePair):
         self._responder = Responder(terms, self._receiver, self._regions, self._counters)
         self._heard = False
         self._awaits_ack = False
-        self._port.set_timer(self, terms.keep_alive)
+        self._quiet = FIRST_KEEP_ALIVE
+        self._port.set_timer(self, self._quiet)
 
     def _add(
         self, shape: Shape, source: Pinned, length: int, head: bytes, tail: bytes, flags: int
     ) -> None:
         self._requester.add_message(shape, source, length, head, tail, flags)
+        self._quiet = FIRST_KEEP_ALIVE
         self._wake()
 
     def _start_read(self, sink: Pinned, length: int, key: int, address: int) -> None:
@@ -235,15 +237,17 @@ class ReliableQueuePair(ConnectedQueuePair):
         elif self._heard:
             self._heard = self._awaits_ack = False
             self._requester.pause = None
-            self._port.set_timer(self, self._terms.keep_alive)
+            self._port.set_timer(self, self._quiet)
             return
         else:
             self._requester.add_keep_alive()
+            self._quiet = min(2 * self._quiet, self._terms.keep_alive)
         self._start_timer()
         self._wake()
 
     def _stop(self) -> None:
         if self._terms is not None:
+            self._port.cancel_timer(self)
             self._requester.clear()
             self._responder.stop()
             self._wake()  # ahead of the connection manager's farewell

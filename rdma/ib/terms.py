@@ -25,4 +25,4 @@ class Terms:
     max_ack_timeout: float = 4.0
     retries: int = 10
     keep_alive: float = 15.0
-    """Seconds of silence after which an empty Write checks that the peer is still there."""
+    """The longest silence, in seconds, before an empty Write checks on the peer."""

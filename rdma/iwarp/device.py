@@ -1,11 +1,10 @@
 """The iWARP device, and the active end of its connections."""
 
-import errno
 import socket
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from ..errors import RdmaError, RejectedError
+from ..errors import closed_meanwhile, rejected_by
 from ..sockets import close_socket, connect_tcp
 from ..software.device import SoftwareDevice, SoftwareDomain
 from ..verbs import (
@@ -54,13 +53,8 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
         return IwarpQueuePair(domain, send_queue, receive_queue, receive_depth, read_depth)
 
     def check_idle(self, queue_pair: QueuePair) -> IwarpQueuePair:
-        self.check_open()
-        if not (
-            isinstance(queue_pair, IwarpQueuePair) and queue_pair.protection_domain.device is self
-        ):
-            raise ValueError("the queue pair belongs to another device")
-        if queue_pair.state is not QueuePairState.IDLE:
-            raise ValueError(f"the queue pair is {queue_pair.state.name.lower()}; make a new one")
+        super().check_idle(queue_pair)
+        assert isinstance(queue_pair, IwarpQueuePair)
         return queue_pair
 
     async def _listen(self, address: Address) -> Listener:
@@ -86,7 +80,7 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
                 queue_pair.state = QueuePairState.IDLE
         if queue_pair.state is QueuePairState.CLOSED:
             close_socket(connection)
-            raise _closed_meanwhile(peer)
+            raise closed_meanwhile(peer)
         return await self.connect_over_socket(queue_pair, connection, private_data)
 
     async def connect_over_socket(
@@ -115,9 +109,9 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
             reply = await handshake.receive(mpa.REPLY_KEY)
             peer = handshake.peer_address
             if queue_pair.state is not QueuePairState.CONNECTING:
-                raise _closed_meanwhile(peer)
+                raise closed_meanwhile(peer)
             if reply.rejected:
-                raise _rejection(peer, reply.private_data)
+                raise rejected_by(peer, reply.private_data)
         except OSError as error:
             queue_pair.fail(error)
             raise
@@ -127,15 +121,3 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
         terms = mpa.settle(request, reply, queue_pair.read_depth, initiator=True)
         queue_pair.establish(handshake, terms, self.options.max_fpdu)
         return reply.private_data
-
-
-def _rejection(peer: Address, private_data: bytes) -> RejectedError:
-    """Private data is quoted only if it is plain text, as other listeners send binary."""
-    text = private_data.decode("latin-1")
-    readable = text.strip() and text.isascii() and text.isprintable()
-    reason = f': "{text}"' if readable else "; its log may say why"
-    return RejectedError(f"{peer} rejected the RDMA connection{reason}", private_data)
-
-
-def _closed_meanwhile(peer: Address) -> RdmaError:
-    return RdmaError(errno.ECONNABORTED, f"the queue pair was closed while connecting to {peer}")

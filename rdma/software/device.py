@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Protocol, Self
 import trio
 
 from ..nurseries import open_background_nursery
-from ..verbs import Access, Buffer, CompletionQueue, Device, Event, ProtectionDomain, QueuePair
+from ..verbs import (
+    Access,
+    Buffer,
+    CompletionQueue,
+    Device,
+    Event,
+    ProtectionDomain,
+    QueuePair,
+    QueuePairState,
+)
 from .memory import Region, RegionTable
 
 if TYPE_CHECKING:
@@ -49,6 +58,14 @@ class SoftwareDevice(Device):
         if self._nursery is None:
             raise ValueError("the device is closed; use it inside its `async with` block")
         return self._nursery
+
+    def check_idle(self, queue_pair: QueuePair) -> QueuePair:
+        self.check_open()
+        if queue_pair.protection_domain.device is not self:
+            raise ValueError("the queue pair belongs to another device")
+        if queue_pair.state is not QueuePairState.IDLE:
+            raise ValueError(f"the queue pair is {queue_pair.state.name.lower()}; make a new one")
+        return queue_pair
 
     def start_task(self, task: Callable[[], Awaitable[None]]) -> None:
         self.check_open().start_soon(task)

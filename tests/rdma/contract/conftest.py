@@ -26,6 +26,7 @@ FABRICS = {
     "iwarp-plain": Fabric(
         "iwarp", options={"crc": False, "max_fpdu": 1448, "remote_invalidation": False}
     ),
+    "roce": Fabric("roce"),
 }
 
 

@@ -1,0 +1,1 @@
+"""The connection manager (InfiniBand Architecture, chapter 12), with IP addressing."""

@@ -1,0 +1,231 @@
+"""CM messages (InfiniBand Architecture, section 12.6), and the IP header of annex A11."""
+
+import enum
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from construct import BitsInteger, Bytes, Int8ub, Int16ub, Int24ub, Int32ub, Int64ub, Padding
+
+from ...layout import Layout
+from .. import mad
+from ..wire import DEFAULT_PARTITION
+
+CLASS, CLASS_VERSION = 7, 2
+TCP_SERVICES = 0x01060000
+"""Plus the port, a service ID."""
+RELIABLE, UNRELIABLE = 0, 1
+ABOUT_REQUEST, ABOUT_REPLY, ABOUT_OTHER = 0, 1, 2
+PERMISSIVE_LID = 0xFFFF
+
+
+class Reason(enum.IntEnum):
+    NO_RESOURCES = 3
+    TIMEOUT = 4
+    UNSUPPORTED = 5
+    INVALID_COMMUNICATION_ID = 6
+    NO_LISTENER = 8
+    INVALID_TRANSPORT = 9
+    STALE_CONNECTION = 10
+    INVALID_GID = 12
+    INVALID_MTU = 26
+    CONSUMER = 28
+
+
+_U8: TypeAlias = Annotated[int, Int8ub]
+_U16: TypeAlias = Annotated[int, Int16ub]
+_U24: TypeAlias = Annotated[int, Int24ub]
+_U32: TypeAlias = Annotated[int, Int32ub]
+_U64: TypeAlias = Annotated[int, Int64ub]
+_Number: TypeAlias = Annotated[int, Int24ub, Padding(8)]
+_Gid: TypeAlias = Annotated[bytes, Bytes(16)]
+_Timeout: TypeAlias = Annotated[int, BitsInteger(5)]
+"""4.096 microseconds times two to this power."""
+_Count: TypeAlias = Annotated[int, BitsInteger(3)]
+_Subject: TypeAlias = Annotated[int, BitsInteger(2), Padding(6)]
+
+
+class Request(NamedTuple):
+    """REQ. The alternate path stays zero."""
+
+    local_id: Annotated[int, Int32ub, Padding(32)]
+    service: _U64
+    guid: Annotated[int, Int64ub, Padding(64)]
+    number: _U24
+    inbound_reads: _U8
+    buffer_kib: _U24
+    """The EE context, which connected services leave unused."""
+    outbound_reads: _U8
+    remote_timeout: Annotated[int, Padding(24), BitsInteger(5)]
+    transport: Annotated[int, BitsInteger(2), Padding(1)]
+    psn: _U24
+    local_timeout: _Timeout
+    retries: _Count
+    partition: _U16
+    mtu_code: Annotated[int, BitsInteger(4), Padding(1)]
+    rnr_retries: _Count
+    cm_retries: Annotated[int, BitsInteger(4), Padding(4)]
+    local_lid: _U16
+    remote_lid: _U16
+    local_gid: _Gid
+    remote_gid: _Gid
+    rate: Annotated[int, Padding(26), BitsInteger(6), Padding(8)]
+    hop_limit: Annotated[int, Int8ub, Padding(8)]
+    ack_timeout: Annotated[int, BitsInteger(5), Padding(3 + 44 * 8)]
+    private: Annotated[bytes, Bytes(92)]
+
+
+class Reply(NamedTuple):
+    """REP."""
+
+    local_id: _U32
+    remote_id: Annotated[int, Int32ub, Padding(32)]
+    number: _Number
+    buffer_kib: _Number
+    psn: _Number
+    inbound_reads: _U8
+    outbound_reads: _U8
+    ack_delay: Annotated[int, BitsInteger(5), Padding(3)]
+    rnr_retries: Annotated[int, BitsInteger(3), Padding(5)]
+    guid: _U64
+    private: Annotated[bytes, Bytes(196)]
+
+
+class Receipt(NamedTuple):
+    """MRA."""
+
+    local_id: _U32
+    remote_id: _U32
+    subject: _Subject
+    timeout: Annotated[int, BitsInteger(5), Padding(3 + 222 * 8)]
+
+
+class Rejection(NamedTuple):
+    """REJ."""
+
+    local_id: _U32
+    remote_id: _U32
+    subject: _Subject
+    information_length: Annotated[int, BitsInteger(7), Padding(1)]
+    reason: _U16
+    information: Annotated[bytes, Bytes(72)]
+    private: Annotated[bytes, Bytes(148)]
+
+
+class Ready(NamedTuple):
+    """RTU."""
+
+    local_id: _U32
+    remote_id: Annotated[int, Int32ub, Padding(224 * 8)]
+
+
+class Disconnect(NamedTuple):
+    """DREQ."""
+
+    local_id: _U32
+    remote_id: _U32
+    remote_number: Annotated[int, Int24ub, Padding(8 + 220 * 8)]
+
+
+class Disconnected(NamedTuple):
+    """DREP."""
+
+    local_id: _U32
+    remote_id: Annotated[int, Int32ub, Padding(224 * 8)]
+
+
+class IpHeader(NamedTuple):
+    """Opens a request's private data."""
+
+    version: _U8
+    ip_version: Annotated[int, BitsInteger(4), Padding(4)]
+    source_port: _U16
+    source: _Gid
+    destination: _Gid
+
+
+Message: TypeAlias = Request | Receipt | Rejection | Reply | Ready | Disconnect | Disconnected
+
+_KINDS = {
+    0x10: Request,
+    0x11: Receipt,
+    0x12: Rejection,
+    0x13: Reply,
+    0x14: Ready,
+    0x15: Disconnect,
+    0x16: Disconnected,
+}
+LAYOUTS: dict[int, Layout[Any]] = {number: Layout(kind) for number, kind in _KINDS.items()}
+_ATTRIBUTES = {kind: number for number, kind in _KINDS.items()}
+IP_HEADER = Layout(IpHeader)
+MAX_PRIVATE_DATA = 92 - IP_HEADER.size
+
+
+def to_mad(message: Message, transaction: int) -> mad.Mad:
+    attribute = _ATTRIBUTES[type(message)]
+    data = LAYOUTS[attribute].build(message)
+    # Replies too use the method Send.
+    return mad.Mad(
+        mad.BASE_VERSION, CLASS, CLASS_VERSION, mad.SEND, 0, transaction, attribute, 0, data
+    )
+
+
+def from_mad(received: mad.Mad) -> Message | None:
+    layout = LAYOUTS.get(received.attribute)
+    return layout.parse(received.data) if layout and received.method == mad.SEND else None
+
+
+def rejection(
+    local_id: int,
+    remote_id: int,
+    subject: int,
+    reason: Reason,
+    information: bytes = b"",
+    private: bytes = b"",
+) -> Rejection:
+    padded = information.ljust(72, b"\0"), private.ljust(148, b"\0")
+    return Rejection(local_id, remote_id, subject, len(information), reason, *padded)
+
+
+def request(
+    *, source: tuple[str, int], destination: tuple[str, int], private: bytes, **fields: Any
+) -> Request:
+    ours, theirs = _ip(source[0]), _ip(destination[0])
+    addresses = (address.packed.rjust(16, b"\0") for address in (ours, theirs))
+    header = IP_HEADER.build(IpHeader(0, ours.version, source[1], *addresses))
+    return Request(
+        service=TCP_SERVICES + destination[1],
+        remote_timeout=20,
+        local_timeout=20,
+        cm_retries=15,
+        retries=7,
+        ack_timeout=17,
+        partition=DEFAULT_PARTITION,
+        local_lid=PERMISSIVE_LID,
+        remote_lid=PERMISSIVE_LID,
+        local_gid=_gid(ours),
+        remote_gid=_gid(theirs),
+        rate=3,
+        hop_limit=64,
+        private=(header + private).ljust(92, b"\0"),
+        **fields,
+    )
+
+
+def _ip(host: str) -> IPv4Address | IPv6Address:
+    return ip_address(host.partition("%")[0])
+
+
+def _gid(address: IPv4Address | IPv6Address) -> bytes:
+    return address.packed if address.version == 6 else bytes(10) + b"\xff\xff" + address.packed
+
+
+def mtu_code(mtu: int) -> int:
+    return mtu.bit_length() - 8
+
+
+def mtu_of(code: int) -> int:
+    return 128 << code
+
+
+def seconds_of(timeout: int) -> float:
+    return 4.096e-6 * (1 << timeout)

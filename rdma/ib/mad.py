@@ -1,0 +1,165 @@
+"""Management datagrams on QP1 (InfiniBand Architecture, chapter 13)."""
+
+import itertools
+import secrets
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, NamedTuple, TypeAlias
+
+from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub, Padding
+
+from ..layout import Layout
+from . import wire
+from .link import Path, Place, Run
+from .port import Port
+
+QUEUE_PAIR = 1
+QUEUE_KEY = 0x80010000
+BASE_VERSION = 1
+DATA_SIZE = 232
+MAX_QUEUED = 1024
+
+GET, SET, SEND, GET_RESPONSE = 0x01, 0x02, 0x03, 0x81
+UNSUPPORTED_CLASS = 0x0004
+
+
+class Mad(NamedTuple):
+    """Section 13.4.3."""
+
+    base_version: Annotated[int, Int8ub]
+    management_class: Annotated[int, Int8ub]
+    class_version: Annotated[int, Int8ub]
+    method: Annotated[int, Int8ub]
+    status: Annotated[int, Int16ub, Padding(16)]
+    transaction: Annotated[int, Int64ub]
+    attribute: Annotated[int, Int16ub, Padding(16)]
+    modifier: Annotated[int, Int32ub]
+    data: Annotated[bytes, Bytes(DATA_SIZE)]
+
+
+MAD = Layout(Mad)
+_HEADERS = wire.DETH.build(wire.DatagramHeader(QUEUE_KEY, QUEUE_PAIR))
+
+Agent: TypeAlias = Callable[[Path, Mad], None]
+
+
+class Patience(NamedTuple):
+    """The wait doubles after each try, from `first` up to `longest` seconds."""
+
+    first: float
+    longest: float
+    total: float
+
+
+class Transaction:
+    """A request that is sent again and again, until it is finished or times out."""
+
+    def __init__(
+        self,
+        service: "MadService",
+        path: Path,
+        mad: Mad,
+        patience: Patience,
+        on_reply: Callable[[Mad], bool],
+        on_timeout: Callable[[], None],
+    ) -> None:
+        self.on_reply = on_reply
+        self._service, self._path, self._mad = service, path, mad
+        self._on_timeout = on_timeout
+        self._wait, self._longest, self._left = patience
+        self._key = (path, mad.management_class, mad.transaction)
+        service.transactions[self._key] = self
+        self.expire()
+
+    def extend(self, seconds: float) -> None:
+        """The peer has the request, and asks for time."""
+        self._left = max(self._left, seconds)
+
+    def finish(self) -> None:
+        if self._service.transactions.get(self._key) is self:
+            del self._service.transactions[self._key]
+        self._service.port.cancel_timer(self)
+
+    def expire(self) -> None:
+        if self._left <= 0:
+            self.finish()
+            self._on_timeout()
+            return
+        self._service.send(self._path, self._mad)
+        self._service.port.set_timer(self, min(self._wait, self._left))
+        self._left -= self._wait
+        self._wait = min(2 * self._wait, self._longest)
+
+
+class MadService:
+    """A MAD goes to the transaction that it answers, or else to the agent of its class."""
+
+    def __init__(self, port: Port) -> None:
+        self.port = port
+        self.transactions: dict[tuple[Path, int, int], Transaction] = {}
+        self._agents: dict[tuple[int, int], Agent] = {}
+        self._outbox: deque[tuple[Path, bytes]] = deque()
+        self._numbers = itertools.count(secrets.randbits(62))
+        self._psns = itertools.count()
+        port.attach(self, QUEUE_PAIR)
+
+    def register(self, management_class: int, version: int, agent: Agent) -> None:
+        if self._agents.setdefault((management_class, version), agent) is not agent:
+            raise ValueError(f"management class {management_class:#x} has an agent already")
+
+    def new_transaction_number(self) -> int:
+        return next(self._numbers)
+
+    def send(self, path: Path, mad: Mad) -> None:
+        if len(self._outbox) < MAX_QUEUED:
+            self._outbox.append((path, MAD.build(mad)))
+            self.port.wake(self)
+
+    def request(
+        self,
+        path: Path,
+        mad: Mad,
+        patience: Patience,
+        on_reply: Callable[[Mad], bool],
+        on_timeout: Callable[[], None],
+    ) -> Transaction:
+        """`on_reply` returns False for a MAD that the agent should get instead."""
+        return Transaction(self, path, mad, patience, on_reply, on_timeout)
+
+    def transmit(self) -> bool:
+        outbox, self._outbox = self._outbox, deque()
+        for path, data in outbox:
+            if path.is_clear(partial(self.port.wake, self)):
+                psn, opcode = next(self._psns) & wire.PSN_MASK, wire.UD | wire.SEND_ONLY
+                path.send([(opcode, 0, QUEUE_PAIR, psn, _HEADERS, data, 0, MAD.size)], MAD.size)
+            else:
+                self._outbox.append((path, data))
+        return False
+
+    def receive(self, run: Run, place: Place) -> None:
+        path, _, opcode, _, _, _, headers, length, position = run
+        if opcode != wire.UD | wire.SEND_ONLY:
+            self.port.counters["bad_opcode"] += 1
+        elif wire.DETH.parse(headers).queue_key != QUEUE_KEY:
+            self.port.counters["bad_queue_key"] += 1
+        elif length != MAD.size:
+            self.port.counters["bad_length"] += 1
+        else:
+            buffer = memoryview(bytearray(length))
+            place(position, 0, length, buffer, 0)
+            self._dispatch(path, MAD.parse(buffer))
+
+    def _dispatch(self, path: Path, mad: Mad) -> None:
+        agent = None
+        if mad.base_version == BASE_VERSION:
+            transaction = self.transactions.get((path, mad.management_class, mad.transaction))
+            if transaction is not None and transaction.on_reply(mad):
+                return
+            agent = self._agents.get((mad.management_class, mad.class_version))
+        if agent is not None:
+            agent(path, mad)
+            return
+        self.port.counters["unclaimed_mads"] += 1
+        if mad.method in (GET, SET):
+            self.send(path, mad._replace(method=GET_RESPONSE, status=UNSUPPORTED_CLASS))

@@ -1,0 +1,1 @@
+"""RoCEv2: the InfiniBand transport over ordinary UDP sockets."""

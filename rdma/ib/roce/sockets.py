@@ -1,0 +1,219 @@
+"""The UDP sockets of a RoCE device, and the paths through them."""
+
+import contextlib
+import errno
+import socket
+import sys
+from collections.abc import Callable
+from ipaddress import ip_address
+from typing import NamedTuple
+
+import trio
+
+from ...nurseries import open_background_nursery
+from ...sockets import address_of, close_socket, socket_name
+from ...verbs import Address
+from ..cm.route import Route
+from ..link import Path, Train
+from ..port import Port
+from ..wire import MTUS
+from .datagrams import IP_PKTINFO, UDP_GRO, UDP_SEGMENT, Datagrams
+
+STANDARD_PORT = 4791
+BUFFER_SIZE = 4 << 20
+"""What we ask for. The kernel grants twice that, or twice `net.core.rmem_max` if that is less."""
+HEADER_ROOM = 96
+"""As Linux counts it, so that both pick the same MTU."""
+STANDARD_WINDOW = 128
+"""That of Linux's rxe."""
+MAX_WINDOW = 256
+BATCHES_PER_TURN = 8
+
+# From <linux/in.h>, <linux/in6.h>, <linux/udp.h> and <linux/errqueue.h>.
+_MTU_DISCOVER = {socket.AF_INET: 10, socket.AF_INET6: 23}
+_MTU = {socket.AF_INET: 14, socket.AF_INET6: 24}
+_RECEIVE_ERRORS = {socket.AF_INET: 11, socket.AF_INET6: 25}
+_LEVEL = {socket.AF_INET: socket.IPPROTO_IP, socket.AF_INET6: socket.IPPROTO_IPV6}
+_PMTUDISC_DO = 2
+_UDP_NO_CHECK6_RX = 102
+
+
+class RocePath(NamedTuple):
+    via: "RoceSocket"
+    local: bytes
+    remote: bytes
+    port: int
+    scope: int
+
+    def is_clear(self, when_clear: Callable[[], None]) -> bool:
+        return not self.via.blocked or self.via.call_when_clear(when_clear)
+
+    def send(self, trains: list[Train], mtu: int) -> None:
+        via, local, remote, port, scope = self
+        if via.is_open and not via.datagrams.send(local, remote, port, scope, trains, mtu):
+            via.block()
+
+
+class RoceSocket:
+    """It closes when its last user releases it."""
+
+    def __init__(
+        self,
+        address: Address,
+        port: Port,
+        buffer_size: int,
+        on_unreachable: Callable[[Callable[[Path], bool]], None],
+    ) -> None:
+        family, name = socket_name(address)
+        self._socket = sock = socket.socket(family, socket.SOCK_DGRAM)
+        try:
+            segments = _configure(sock, buffer_size)
+            sock.bind(name)
+        except BaseException:
+            sock.close()
+            raise
+        self._port, self._on_unreachable = port, on_unreachable
+        self._scope = trio.CancelScope()
+        self._congestion = trio.Event()
+        self._when_clear: list[Callable[[], None]] = []
+        self.address = address_of(sock.getsockname())
+        self.is_standard = self.address.port == STANDARD_PORT
+        self.buffer_size = sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
+        self.datagrams = Datagrams(sock, port.counters, self._path_of, segments)
+        self.users = 0
+        self.is_open = True
+        self.blocked = False
+
+    def _path_of(self, local: bytes, remote: bytes, port: int, scope: int) -> RocePath:
+        # A standard peer sends from any port, and listens on just the one.
+        return RocePath(self, local, remote, STANDARD_PORT if self.is_standard else port, scope)
+
+    def block(self) -> None:
+        self.blocked = True
+        self._congestion.set()
+
+    def call_when_clear(self, callback: Callable[[], None]) -> bool:
+        if callback not in self._when_clear:
+            self._when_clear.append(callback)
+        return False
+
+    def close(self) -> None:
+        self.is_open = self.blocked = False
+        self._scope.cancel()
+        close_socket(self._socket)
+
+    async def run(self) -> None:
+        with self._scope, contextlib.suppress(trio.ClosedResourceError):
+            async with open_background_nursery() as nursery:
+                nursery.start_soon(self._relieve_congestion)
+                while self.is_open:
+                    await trio.lowlevel.wait_readable(self._socket)
+                    self._receive()
+
+    def _receive(self) -> None:
+        for turn in range(BATCHES_PER_TURN):
+            if not self.is_open:
+                return
+            runs, more = self.datagrams.receive()
+            if runs:
+                self._port.deliver(runs, self.datagrams.place)
+            elif not (turn or more):
+                self._read_errors()
+            if not more:
+                return
+
+    def _read_errors(self) -> None:
+        while self.is_open:
+            try:
+                _, control, _, name = self._socket.recvmsg(0, 256, socket.MSG_ERRQUEUE)
+            except OSError:
+                return
+            own = (_LEVEL[self._socket.family], _RECEIVE_ERRORS[self._socket.family])
+            codes = [value[:4] for *kind, value in control if tuple(kind) == own]
+            if errno.ECONNREFUSED.to_bytes(4, sys.byteorder) in codes:
+                self._report_closed_port(address_of(name))
+
+    def _report_closed_port(self, peer: Address) -> None:
+        remote = packed(peer.host)
+        self._on_unreachable(
+            lambda path: (
+                isinstance(path, RocePath)
+                and (path.via, path.remote, path.port) == (self, remote, peer.port)
+            )
+        )
+
+    async def _relieve_congestion(self) -> None:
+        with contextlib.suppress(trio.ClosedResourceError):
+            while True:
+                await self._congestion.wait()
+                while self.is_open and not self.datagrams.flush():
+                    await trio.lowlevel.wait_writable(self._socket)
+                self.blocked, self._congestion = False, trio.Event()
+                callbacks, self._when_clear = self._when_clear, []
+                for callback in callbacks:
+                    callback()
+
+
+def _configure(sock: socket.socket, buffer_size: int) -> bool:
+    """Return whether the kernel can segment."""
+    level = _LEVEL[sock.family]
+    sock.setblocking(False)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer_size)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, buffer_size)
+    # Unconnected and with DF, a socket sends IPv4 identification 0, which the ICRC covers.
+    sock.setsockopt(level, _MTU_DISCOVER[sock.family], _PMTUDISC_DO)
+    sock.setsockopt(level, _RECEIVE_ERRORS[sock.family], 1)
+    if sock.family == socket.AF_INET:
+        sock.setsockopt(level, IP_PKTINFO, 1)
+    else:
+        sock.setsockopt(level, socket.IPV6_V6ONLY, 1)
+        sock.setsockopt(level, socket.IPV6_RECVPKTINFO, 1)
+        sock.setsockopt(socket.IPPROTO_UDP, _UDP_NO_CHECK6_RX, 1)
+    try:
+        sock.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, 0)
+        sock.setsockopt(socket.IPPROTO_UDP, UDP_GRO, 1)
+    except OSError:
+        return False
+    return True
+
+
+def packed(host: str) -> bytes:
+    return ip_address(host.partition("%")[0]).packed
+
+
+def host_of(address: bytes, scope: int) -> str:
+    host = ip_address(address)
+    return f"{host}%{scope}" if scope and host.is_link_local else str(host)
+
+
+def look_up_route(peer: Address) -> tuple[str, int, int]:
+    """Our address towards `peer`, the largest InfiniBand MTU that fits, and the IPv6 scope."""
+    family, name = socket_name(peer)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(name)
+        room = probe.getsockopt(_LEVEL[family], _MTU[family]) - HEADER_ROOM
+        mtu = max((mtu for mtu in MTUS if mtu <= room), default=MTUS[0])
+        return address_of(probe.getsockname()).host, mtu, name[3] if len(name) > 3 else 0
+
+
+class RoceRoute(Route):
+    path: RocePath
+
+    def __init__(self, path: RocePath, mtu: int, release: Callable[[RoceSocket], None]) -> None:
+        via = path.via
+        via.users += 1
+        self.path, self.mtu, self._release = path, mtu, release
+        self.local_address = Address(host_of(path.local, path.scope), via.address.port)
+        self.peer_host = host_of(path.remote, path.scope)
+        self.buffer_kib = 0 if via.is_standard else via.buffer_size >> 10
+
+    def window(self, mtu: int, peer_buffer_kib: int) -> int:
+        room, most = self.path.via.buffer_size, STANDARD_WINDOW
+        if peer_buffer_kib and not self.path.via.is_standard:
+            room, most = min(room, peer_buffer_kib << 10), MAX_WINDOW
+        # The kernel charges a packet at up to twice its size, and its bookkeeping. A socket
+        # takes two windows: the peer's requests, and the responses to our Reads.
+        return max(2, min(most, room // 2 // (2 * mtu + 1024)))
+
+    def close(self) -> None:
+        self._release(self.path.via)
