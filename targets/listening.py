@@ -29,6 +29,7 @@ MAX_CONNECTIONS = 4096
 GREETING_SECONDS = 30.0
 """How long a new connection may take to show which transport it speaks."""
 _PARTIAL_GREETING_PAUSE = 0.02
+_FREE_PORT_ATTEMPTS = 64
 
 
 class Handlers(NamedTuple):
@@ -192,7 +193,15 @@ class Acceptor:
             raise absent[0]
 
     async def _bind(self, place: _Place, address: Address, opened: trio.Event | None) -> None:
-        self._bound[place] = await self._listener_holder.hold(self._listen(place, address, opened))
+        # The first transport picks a free port, which may not be free for the others.
+        for attempts_left in reversed(range(1 if address.port else _FREE_PORT_ATTEMPTS)):
+            try:
+                listening = self._listen(place, address, opened)
+                self._bound[place] = await self._listener_holder.hold(listening)
+                return
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE or not attempts_left:
+                    raise
 
     async def _unbind(self, place: _Place) -> None:
         await self._bound.pop(place).release()
@@ -217,7 +226,8 @@ class Acceptor:
             for name in place.own_listeners:
                 listener = await rdma.listen(self._devices[name], *address)
                 await resources.enter_async_context(listener)
-                endpoints.append(Endpoint(name, listener.address))
+                address = listener.address
+                endpoints.append(Endpoint(name, address))
                 loops.append(partial(self._accept_requests, listener))
             async with open_background_nursery() as nursery:
                 for loop in loops:

@@ -70,6 +70,7 @@ async def served(nursery, export, transport, tmp_path):
     serve = partial(
         serve_directory,
         listen=["127.0.0.1:0"],
+        device=TRANSPORTS,
         state_dir=tmp_path / "state",
         no_root_squash=True,
     )

@@ -33,5 +33,7 @@ class VolatileStore(BackingStore):
 
     async def serve(self, nursery, transport):
         """Return its URL."""
-        server = await nursery.start(partial(serve_disks, self, listen="127.0.0.1:0", iqn=NAME))
+        server = await nursery.start(
+            partial(serve_disks, self, listen="127.0.0.1:0", device=transport, iqn=NAME)
+        )
         return disk_url(transport, address_of(server.urls[0]), NAME)

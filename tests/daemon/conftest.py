@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.commands import PATIENCE, ULPS, ServerProcess
-from tests.support.transports import address_of, disk_url, nfs_url
+from tests.support.transports import TRANSPORTS, address_of, disk_url, nfs_url
 
 
 class Daemon(ServerProcess):
@@ -23,6 +23,10 @@ class Daemon(ServerProcess):
         return [ULPS, "-v", "daemon", "--config", self.path]
 
     def configure(self, tables, *, iscsi='listen = "127.0.0.1:0"', nfs='listen = "127.0.0.1:0"'):
+        iscsi, nfs = (
+            table if "device =" in table else f"{table}\ndevice = {TRANSPORTS}"
+            for table in (iscsi, nfs)
+        )
         head = f'version = 1\nstate_dir = "{self.state_dir}"\n[nfs]\n{nfs}\n[iscsi]\n{iscsi}\n'
         self.path.write_text(head + tables)
 

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tests.support.transports import address_of, nfs_url
+from tests.support.transports import TRANSPORTS, address_of, device_options, nfs_url
 from tests.support.users import as_ordinary_user, give_to_ordinary_user
 
 ULPS = Path(sys.executable).with_name("ulps")
@@ -147,9 +147,21 @@ class ServerProcess:
 
 
 class Server(ServerProcess):
-    """`ulps serve DIRECTORY OPTIONS...`. With `ordinary_user`, that user is given the directory."""
+    """`ulps serve DIRECTORY OPTIONS...`. With `ordinary_user`, that user is given the directory.
 
-    def __init__(self, directory, *options, host="127.0.0.1", ordinary_user=False, ulps=(ULPS,)):
+    `devices=()` leaves the choice of transports to the command.
+    """
+
+    def __init__(
+        self,
+        directory,
+        *options,
+        host="127.0.0.1",
+        ordinary_user=False,
+        ulps=(ULPS,),
+        devices=TRANSPORTS,
+    ):
+        options = *options, *device_options(options, devices)
         super().__init__([*ulps, "serve", directory, *options], host=host)
         self.directory = Path(directory)
         self._ordinary_user = ordinary_user

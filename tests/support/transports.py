@@ -5,13 +5,21 @@ from urllib.parse import urlsplit
 # Keys are the names that `--device` takes.
 NFS_URLS = {
     "iwarp": "nfs+rdma://{address}/{path}?device=iwarp",
+    "roce": "nfs+rdma://{address}/{path}?device=roce",
     "tcp": "nfs://{address}/{path}",
 }
 DISK_URLS = {
     "iwarp": "iser://{account}{address}/{iqn}/{lun}?device=iwarp",
+    "roce": "iser://{account}{address}/{iqn}/{lun}?device=roce",
     "tcp": "iscsi://{account}{address}/{iqn}/{lun}",
 }
 TRANSPORTS = list(NFS_URLS)
+RDMA_TRANSPORTS = [name for name in TRANSPORTS if name != "tcp"]
+
+
+def device_options(options, devices):
+    """`--device` for each of `devices`, unless `options` make a choice of their own."""
+    return [] if "--device" in options else [f"--device={name}" for name in devices]
 
 
 def nfs_url(transport, address, path="", **query):
