@@ -35,7 +35,7 @@ def clean_kernel_log(linux):
         pytest.fail("\n".join(["the guest's kernel logged:", *errors]), pytrace=False)
 
 
-@pytest.fixture(params=RDMA_LINKS, ids=lambda link: link.driver)
+@pytest.fixture(params=RDMA_LINKS, ids=str)
 def link(request):
     """Each RDMA link: `.host`, `.guest`, `.host6`, `.guest6`, and our `.device` on it."""
     return request.param

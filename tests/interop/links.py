@@ -10,6 +10,25 @@ class Link:
     number: int
     device: str = ""  # ours, as `--device` names it
     driver: str = ""  # Linux's, as `rdma link add` names it
+    mtu: int = 1500
+
+    def __str__(self):
+        return f"{self.driver}-{self.mtu}" if self.driver else self.device
+
+    @property
+    def guest_device(self):
+        """Linux's name for its RDMA device on this link."""
+        return f"{self.driver}{self.number}"
+
+    @property
+    def path_mtu(self):
+        """The payload of a full RoCE packet."""
+        return {1500: 1024, 9000: 4096}[self.mtu]
+
+    @property
+    def second_host(self):
+        """For a second process, as only one on an address can own RoCE's UDP port."""
+        return f"10.77.{self.number}.3"
 
     @property
     def host(self):
@@ -30,9 +49,11 @@ class Link:
 
 CONTROL = Link(0)
 SIW = Link(1, device="iwarp", driver="siw")
-RDMA_LINKS = [SIW]
+RXE = Link(2, device="roce", driver="rxe")
+RXE_JUMBO = Link(3, device="roce", driver="rxe", mtu=9000)
+RDMA_LINKS = [SIW, RXE, RXE_JUMBO]
+TCP = Link(SIW.number, device="tcp")  # shares siw's cable
 
 
 def link_for(transport):
-    """Plain TCP shares siw's cable."""
-    return {"tcp": SIW, **{link.device: link for link in RDMA_LINKS}}[transport]
+    return {link.device: link for link in (SIW, RXE, TCP)}[transport]

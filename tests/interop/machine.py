@@ -35,23 +35,24 @@ def plug_in(link):
     """Make the host's end of a link and return QEMU's options for the other."""
     tap = f"tap{link.number}"
     ip("tuntap", "add", tap, "mode", "tap")
-    ip("addr", "add", f"{link.host}/24", "dev", tap)
+    for address in (link.host, link.second_host):
+        ip("addr", "add", f"{address}/24", "dev", tap)
     ip("addr", "add", f"{link.host6}/64", "dev", tap, "nodad")
-    ip("link", "set", tap, "up")
+    ip("link", "set", tap, "mtu", link.mtu, "up")
     # Without vnet_hdr the link has no offloads: segments are those that a wire would carry.
     backend = f"tap,id={tap},ifname={tap},script=no,downscript=no,vnet_hdr=off"
     return ["-netdev", backend, "-device", f"virtio-net-pci,netdev={tap},romfile="]
 
 
 def add_rdma_devices(linux):
-    linux.run("modprobe -a crc32c_generic rdma_ucm")
+    linux.run("modprobe -a crc32c_generic crc32_generic rdma_ucm")
     for link in RDMA_LINKS:
         linux.run(f"""
+            ip link set eth{link.number} mtu {link.mtu} up
             ip addr add {link.guest}/24 dev eth{link.number}
             ip addr add {link.guest6}/64 dev eth{link.number} nodad
-            ip link set eth{link.number} up
             modprobe rdma-link-{link.driver}
-            rdma link add {link.driver}0 type {link.driver} netdev eth{link.number}
+            rdma link add {link.guest_device} type {link.driver} netdev eth{link.number}
         """)
 
 

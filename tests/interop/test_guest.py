@@ -6,7 +6,7 @@ from tests.interop.linux import GuestError
 
 
 def test_rdma_device_is_up(linux, link):
-    assert "state ACTIVE" in linux.run(f"rdma link show {link.driver}0/1")
+    assert "state ACTIVE" in linux.run(f"rdma link show {link.guest_device}/1")
 
 
 def test_failure_in_the_middle_of_a_script_is_raised(linux):
