@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 from .errors import RdmaError
 from .verbs import Device
 
+DEFAULT_DEVICE = "iwarp"
+
 Opener: TypeAlias = Callable[..., AbstractAsyncContextManager[Device]]
 
 
@@ -41,12 +43,12 @@ def device_names() -> list[str]:
 def choose_device(name: str, host: str) -> str:
     """Check `name`, and turn `auto` into the device that best reaches `host`."""
     if name == "auto":
-        return "iwarp"
+        return DEFAULT_DEVICE
     _find_opener(name)
     return name
 
 
-def open_device(name: str = "iwarp", **options: Any) -> AbstractAsyncContextManager[Device]:
+def open_device(name: str = DEFAULT_DEVICE, **options: Any) -> AbstractAsyncContextManager[Device]:
     """Open a device for an `async with` block. Leaving it closes all that was made from it."""
     return _find_opener(name)(**options)
 

@@ -1,5 +1,6 @@
 """The iWARP device, and the active end of its connections."""
 
+import errno
 import socket
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -75,6 +76,9 @@ class IwarpDevice(SoftwareDevice, StreamDevice):
         self.check_idle(queue_pair).state = QueuePairState.CONNECTING
         try:
             connection = await connect_tcp(peer)
+        except ConnectionRefusedError as error:
+            message = f"{error.strerror}, and if it serves RoCE, use device=roce"
+            raise OSError(errno.ECONNREFUSED, message) from None
         finally:
             if queue_pair.state is QueuePairState.CONNECTING:
                 queue_pair.state = QueuePairState.IDLE
