@@ -1,24 +1,39 @@
-"""The `ping` command."""
+"""The `ping` and `perf` commands."""
 
+import dataclasses
+import itertools
+import json
 import re
 import signal
+from collections.abc import Awaitable, Callable
 
 import click
 import trio
 
+from . import perf_client, perf_protocol
 from .connections import listen
 from .nurseries import open_background_nursery
+from .perf_server import serve_trials
 from .ping import DEFAULT_PORT, MAX_SIZE, answer_pings, send_pings
 from .registry import choose_device, open_device
+from .verbs import Listener
+
+PERF_PORT = 7175
+PERF_SECONDS = 1.0
 
 _ENDPOINT = re.compile(r"(?:\[([^\[\]]+)\]|([^\[\]:]+))(?::([0-9]{1,5}))?")
+_PERF_ROW = "{:<9} {:>9} {:>5} {:>9} {:>9}" + " {:>9}" * len(perf_client.PERCENTILES)
+
+_device_option = click.option(
+    "--device", default="auto", show_default=True, help="The RDMA device to use."
+)
 
 
-def _parse_endpoint(text: str) -> tuple[str, int]:
+def _parse_endpoint(text: str, default_port: int) -> tuple[str, int]:
     match = _ENDPOINT.fullmatch(text)
     if match is None or int(match[3] or 0) > 0xFFFF:
         raise click.UsageError(f"{text!r} is not HOST, HOST:PORT or [IPV6]:PORT")
-    return match[1] or match[2], int(match[3] or DEFAULT_PORT)
+    return match[1] or match[2], int(match[3] or default_port)
 
 
 @click.command()
@@ -32,7 +47,7 @@ def _parse_endpoint(text: str) -> tuple[str, int]:
     "--size", "-s", type=click.IntRange(1, MAX_SIZE), default=64, show_default=True,
     help="Bytes in each ping.",
 )  # fmt: skip
-@click.option("--device", default="auto", show_default=True, help="The RDMA device to use.")
+@_device_option
 def ping(server: str | None, local: str | None, count: int, size: int, device: str) -> None:
     """Test an RDMA connection, as either end of rdma-core's rping.
 
@@ -41,10 +56,10 @@ def ping(server: str | None, local: str | None, count: int, size: int, device: s
     """
     if (server is None) == (local is None):
         raise click.UsageError("give either a HOST to ping or --listen HOST[:PORT]")
-    host, port = _parse_endpoint(server or local or "")
+    host, port = _parse_endpoint(server or local or "", DEFAULT_PORT)
     device = choose_device(device, host)
     if server is None:
-        trio.run(_answer, device, host, port)
+        trio.run(_listen_until_stopped, device, host, port, _answer)
     else:
         trio.run(_send, device, host, port, count, size)
 
@@ -62,7 +77,15 @@ async def _send(device_name: str, host: str, port: int, count: int, size: int) -
     click.echo(f"{count} sent over {device_name}, {total / count * 1000:.3f} ms on average")
 
 
-async def _answer(device_name: str, host: str, port: int) -> None:
+async def _answer(listener: Listener) -> None:
+    request = await listener.next_request()
+    await listener.aclose()
+    click.echo(f"{await answer_pings(request)} answered for {request.peer_address}")
+
+
+async def _listen_until_stopped(
+    device_name: str, host: str, port: int, serve: Callable[[Listener], Awaitable[None]]
+) -> None:
     with trio.open_signal_receiver(signal.SIGTERM) as signals:
         async with open_background_nursery() as nursery:
 
@@ -71,8 +94,89 @@ async def _answer(device_name: str, host: str, port: int) -> None:
                 nursery.cancel_scope.cancel()
 
             nursery.start_soon(stop_when_told)
-            async with open_device(device_name) as device:
-                async with await listen(device, host, port) as listener:
-                    click.echo(f"{listener.address}\nready")
-                    request = await listener.next_request()
-                click.echo(f"{await answer_pings(request)} answered for {request.peer_address}")
+            async with (
+                open_device(device_name) as device,
+                await listen(device, host, port) as listener,
+            ):
+                click.echo(f"{listener.address}\nready")
+                await serve(listener)
+
+
+@click.command()
+@click.argument("server", metavar="[HOST[:PORT]]", required=False)
+@click.option(
+    "--listen", "local", metavar="[HOST[:PORT]]", is_flag=False, flag_value="127.0.0.1",
+    help="Serve clients until stopped; on loopback if no HOST is given.",
+)  # fmt: skip
+@click.option(
+    "--operation", "operations", type=click.Choice(list(perf_client.OPERATIONS)), multiple=True,
+    default=list(perf_client.OPERATIONS), help="What to measure; all three by default.",
+)  # fmt: skip
+@click.option(
+    "--size", "-s", "sizes", type=int, multiple=True, default=[64, 1 << 20], show_default=True,
+    help="Bytes in each operation.",
+)  # fmt: skip
+@click.option(
+    "--depth", "depths", type=int, multiple=True, default=[1, 8], show_default=True,
+    help="Operations under way at once.",
+)  # fmt: skip
+@click.option(
+    "--seconds", type=click.FloatRange(0, min_open=True),
+    help=f"The length of each measurement.  [default: {PERF_SECONDS:g}]",
+)  # fmt: skip
+@click.option("--count", "-c", type=click.IntRange(1), help="Operations in each, instead.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
+@_device_option
+def perf(
+    server: str | None,
+    local: str | None,
+    operations: tuple[str, ...],
+    sizes: tuple[int, ...],
+    depths: tuple[int, ...],
+    seconds: float | None,
+    count: int | None,
+    as_json: bool,
+    device: str,
+) -> None:
+    """Measure the latency and bandwidth of Send, Write and Read, and verify their data.
+
+    --operation, --size and --depth may be repeated; each combination is measured. The default
+    port is 7175.
+    """
+    if (server is None) == (local is None):
+        raise click.UsageError("give either a HOST to measure against or --listen")
+    if seconds and count:
+        raise click.UsageError("give either --seconds or --count")
+    host, port = _parse_endpoint(server or local or "", PERF_PORT)
+    device = choose_device(device, host)
+    if server is None:
+        trio.run(_listen_until_stopped, device, host, port, serve_trials)
+        return
+    for size, depth in itertools.product(sizes, depths):
+        perf_protocol.check_limits(size, depth)
+    limit = {"count": count} if count else {"seconds": seconds or PERF_SECONDS}
+    results: list[perf_client.Result] = []
+
+    async def measure_each() -> None:
+        async with open_device(device) as opened:
+            for operation, size, depth in itertools.product(operations, sizes, depths):
+                result = await perf_client.measure(
+                    opened, host, port, operation, size=size, depth=depth, **limit
+                )
+                if not as_json:
+                    _print_row(result, with_heading=not results)
+                results.append(result)
+
+    trio.run(measure_each)
+    if as_json:
+        click.echo(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
+
+
+def _print_row(result: perf_client.Result, *, with_heading: bool) -> None:
+    latency = result.latency_microseconds
+    if with_heading:
+        names = (f"{name} us" for name in latency)
+        click.echo(_PERF_ROW.format("operation", "bytes", "depth", "ops/s", "MB/s", *names))
+    rates = f"{result.operations_per_second:,.0f}", f"{result.bytes_per_second / 1e6:,.2f}"
+    times = (f"{microseconds:,.0f}" for microseconds in latency.values())
+    click.echo(_PERF_ROW.format(result.operation, result.size, result.depth, *rates, *times))

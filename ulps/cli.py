@@ -29,6 +29,7 @@ _COMMANDS = {
     "cat": ("ulps.commands.show:cat", "Write files or LUNs to standard output."),
     "cp": ("ulps.commands.copy:cp", "Copy files or LUNs to, from or between servers."),
     "ping": ("rdma.commands:ping", "Test an RDMA connection, as either end of rping."),
+    "perf": ("rdma.commands:perf", "Measure RDMA latency and bandwidth between two hosts."),
 }
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 
