@@ -73,7 +73,7 @@ def test_installed_copy_serves_and_mounts_with_the_extension(installed, export, 
         finally:
             run("fusermount3", "-uz", mountpoint)
         with open(f"/proc/{server.process.pid}/maps") as maps:
-            assert re.search(rf"{re.escape(str(installed))}/.*/rdma/.*\.abi3\.so", maps.read())
+            assert re.search(rf"{re.escape(str(installed))}/.*/rdma/_loops\.abi3\.so", maps.read())
     assert (export / "new").read_bytes() == data[::-1]
 
 

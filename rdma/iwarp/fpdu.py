@@ -1,4 +1,4 @@
-"""The per-packet loop in Python: the twin of _fpdu.c, with the same interface and results.
+"""The per-packet loop in Python: the twin of c/fpdu.c, with the same interface and results.
 
 It frames, checksums and copies. Whether a segment may be placed, and where, is not decided here.
 """

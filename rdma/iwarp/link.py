@@ -2,13 +2,12 @@
 
 import contextlib
 import errno
-import os
 import socket
-from types import ModuleType
 
 import trio
 
 from ..sockets import close_socket
+from ..software.loops import fastest
 from . import fpdu, markers, wire
 from .mpa import Terms
 
@@ -16,25 +15,14 @@ LINGER = 5.0
 BATCHES_PER_SEGMENT_SIZE_CHECK = 16
 
 
-def choose_loop() -> ModuleType:
-    """The C extension if it was built and is not switched off, else its twin."""
-    if os.environ.get("ULPS_PURE_PYTHON", "0") in ("", "0"):
-        with contextlib.suppress(ImportError):
-            from . import _fpdu
-
-            return _fpdu
-    return fpdu
-
-
 class Link:
     def __init__(self, connection: socket.socket, terms: Terms, max_fpdu: int | None) -> None:
-        loop = choose_loop()
         self.connection = connection
         self.receiver: fpdu.Receiver = (
-            markers.MarkedReceiver if terms.receives_markers else loop.Receiver
+            markers.MarkedReceiver if terms.receives_markers else fastest(fpdu.Receiver)
         )(terms.crc)
         self._transmitter: fpdu.Transmitter = (
-            markers.MarkingTransmitter if terms.sends_markers else loop.Transmitter
+            markers.MarkingTransmitter if terms.sends_markers else fastest(fpdu.Transmitter)
         )(terms.crc)
         self.outbox: list[wire.Message] = []
         """Messages leave whole and in this order, so they never interleave."""

@@ -87,5 +87,5 @@ Run: TypeAlias = tuple[int, int, int, int, int, int, int]
 The control word is that of the last segment. The position says where the receiver keeps them.
 """
 
-# Why a receiver stopped. _fpdu.c has the same list.
+# Why a receiver stopped. c/fpdu.c has the same list.
 MORE, DRAINED, ENDED, TRUNCATED, BAD_CRC, BAD_LENGTH, BAD_MARKER = range(7)

@@ -27,10 +27,10 @@ def select_loop(monkeypatch, name):
 
 def c_loop():
     try:
-        from rdma.iwarp import _fpdu
+        from rdma import _loops
     except ImportError:
         require(False, "needs the C extension")
-    return _fpdu
+    return _loops
 
 
 class Guarded:

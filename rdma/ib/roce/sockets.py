@@ -12,6 +12,7 @@ import trio
 
 from ...nurseries import open_background_nursery
 from ...sockets import address_of, close_socket, socket_name
+from ...software.loops import fastest
 from ...verbs import Address
 from ..cm.route import Route
 from ..link import Path, Train
@@ -79,7 +80,7 @@ class RoceSocket:
         self.address = address_of(sock.getsockname())
         self.is_standard = self.address.port == STANDARD_PORT
         self.buffer_size = sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
-        self.datagrams = Datagrams(sock, port.counters, self._path_of, segments)
+        self.datagrams = fastest(Datagrams)(sock, port.counters, self._path_of, segments)
         self.users = 0
         self.is_open = True
         self.blocked = False

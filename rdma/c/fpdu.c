@@ -1,21 +1,14 @@
-/* iWARP's per-packet loop: segment, checksum, place. fpdu.py is its twin and documents it.
- *
- * Nothing here refers to a caller's buffer once a call has returned, and every copy is checked
- * against that buffer's real size. No call blocks, so all of them keep the GIL. */
+/* iWARP's per-packet loop: segment, checksum, place. iwarp/fpdu.py is its documented twin. */
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "loops.h"
 
 #include <errno.h>
-#include <stdbool.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
-#include "crc32c.h"
-
 enum { MORE, DRAINED, ENDED, TRUNCATED, BAD_CRC, BAD_LENGTH }; /* as in wire.py */
 enum { TAGGED = 0x8000, LAST = 0x4000 };
-enum { LENGTH_SIZE = 2, CRC_SIZE = 4, TAGGED_SIZE = 16, UNTAGGED_SIZE = 20 };
+enum { LENGTH_SIZE = 2, TAGGED_SIZE = 16, UNTAGGED_SIZE = 20 };
 enum { MIN_ULPDU = 128, MAX_ULPDU = 64768 };
 enum {
     BATCH_SIZE = 512 * 1024,
@@ -36,98 +29,11 @@ typedef struct {
     uint64_t control, key, queue, sequence, offset, length;
 } Segment;
 
-static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 static size_t padded_size(size_t ulpdu_length) { return (LENGTH_SIZE + ulpdu_length + 3) & ~3u; }
 
 static size_t header_size(uint64_t control)
 {
     return control & TAGGED ? TAGGED_SIZE : UNTAGGED_SIZE;
-}
-
-static inline uint64_t get(const uint8_t *at, int size)
-{
-    uint64_t value = 0;
-    for (int i = 0; i < size; i++)
-        value = value << 8 | at[i];
-    return value;
-}
-
-static inline void put(uint8_t *at, int size, uint64_t value)
-{
-    for (int i = size - 1; i >= 0; i--, value >>= 8)
-        at[i] = (uint8_t)value;
-}
-
-static bool refuse(PyObject *type, const char *message)
-{
-    PyErr_SetString(type, message);
-    return false;
-}
-
-static bool to_number(PyObject *object, uint64_t *number)
-{
-    *number = PyLong_AsUnsignedLongLong(object);
-    return *number != (uint64_t)-1 || !PyErr_Occurred();
-}
-
-static bool to_descriptor(PyObject *object, int *fd)
-{
-    uint64_t number;
-    if (!to_number(object, &number))
-        return false;
-    *fd = (int)smaller(number, INT_MAX);
-    return true;
-}
-
-static bool expect_arguments(Py_ssize_t count, Py_ssize_t expected)
-{
-    return count == expected || refuse(PyExc_TypeError, "wrong number of arguments");
-}
-
-/* A position in one buffer, or in a tuple of them. */
-typedef struct {
-    PyObject *buffers, *piece;
-    int flags;
-    Py_ssize_t next;
-    uint64_t skip;
-    Py_buffer view; /* of `piece`, unless that is NULL */
-} Cursor;
-
-static void cursor_release(Cursor *cursor)
-{
-    if (cursor->piece)
-        PyBuffer_Release(&cursor->view);
-    cursor->piece = NULL;
-}
-
-/* Step over the next contiguous bytes, at most *size of them. Sets *size to how many. */
-static uint8_t *cursor_take(Cursor *cursor, size_t *size)
-{
-    while (!cursor->piece || cursor->skip >= (uint64_t)cursor->view.len) {
-        if (cursor->piece)
-            cursor->skip -= cursor->view.len;
-        cursor_release(cursor);
-        bool several = PyTuple_CheckExact(cursor->buffers);
-        if (cursor->next >= (several ? PyTuple_Size(cursor->buffers) : 1)) {
-            refuse(PyExc_ValueError, "the buffers are too short");
-            return NULL;
-        }
-        PyObject *piece =
-            several ? PyTuple_GetItem(cursor->buffers, cursor->next) : cursor->buffers;
-        cursor->next++;
-        /* Other types could run Python code, and so change what is being worked on. */
-        if (!PyBytes_CheckExact(piece) && !PyMemoryView_Check(piece)) {
-            refuse(PyExc_TypeError, "a buffer must be bytes or a memoryview");
-            return NULL;
-        }
-        if (PyObject_GetBuffer(piece, &cursor->view, cursor->flags) < 0)
-            return NULL;
-        cursor->piece = piece;
-    }
-    uint8_t *bytes = (uint8_t *)cursor->view.buf + cursor->skip;
-    *size = smaller(*size, cursor->view.len - cursor->skip);
-    cursor->skip += *size;
-    return bytes;
 }
 
 /* Transmitter */
@@ -172,16 +78,17 @@ static bool add_segment(Stream *self, Batch *batch, const Segment *segment, Curs
         batch->holes[batch->count].at = at;
         batch->holes[batch->count].size = size;
         batch->holes[batch->count++].bytes = bytes;
-        if (self->crc)
-            crc = crc_update(crc_update(crc, self->stage + summed, at - summed), bytes, size);
+        if (self->crc) {
+            crc = crc_update(&crc32c, crc, self->stage + summed, at - summed);
+            crc = crc_update(&crc32c, crc, bytes, size);
+        }
         summed = at + size;
     }
     while (at % 4)
         self->stage[at++] = 0;
-    crc = self->crc ? ~crc_update(crc, self->stage + summed, at - summed) : 0;
-    for (int i = 0; i < CRC_SIZE; i++)
-        self->stage[at++] = (uint8_t)(crc >> 8 * i);
-    batch->size = at;
+    crc = self->crc ? ~crc_update(&crc32c, crc, self->stage + summed, at - summed) : 0;
+    crc_store(self->stage + at, crc);
+    batch->size = at + CRC_SIZE;
     return true;
 }
 
@@ -319,9 +226,7 @@ static size_t whole_size(const Stream *self, uint64_t position, size_t limit)
 
 static bool crc_is_good(const uint8_t *fpdu, size_t size)
 {
-    const uint8_t *stored = fpdu + size - CRC_SIZE;
-    uint32_t expected = stored[0] | stored[1] << 8 | stored[2] << 16 | (uint32_t)stored[3] << 24;
-    return ~crc_update(CRC_START, fpdu, size - CRC_SIZE) == expected;
+    return ~crc_update(&crc32c, CRC_START, fpdu, size - CRC_SIZE) == crc_load(fpdu + size - CRC_SIZE);
 }
 
 static bool continues(const Segment *run, const Segment *next)
@@ -426,11 +331,8 @@ static PyObject *place(PyObject *object, PyObject *const *args, Py_ssize_t count
             break;
         const uint8_t *payload = self->stage + position + header_size(segment.control);
         size_t left = length < segment.length ? length : segment.length;
-        for (size_t size; good && (size = left); left -= size, length -= size, payload += size) {
-            uint8_t *bytes = cursor_take(&sink, &size);
-            if ((good = bytes != NULL))
-                memcpy(bytes, payload, size);
-        }
+        good = cursor_write(&sink, payload, left);
+        length -= left;
         position += fpdu_size;
     }
     cursor_release(&sink);
@@ -447,7 +349,7 @@ static PyObject *header(PyObject *object, PyObject *argument)
     return PyBytes_FromStringAndSize((char *)self->stage + position, header_size(segment.control));
 }
 
-/* The module */
+/* The types */
 
 static PyObject *stream_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
@@ -474,21 +376,6 @@ static void stream_dealloc(PyObject *self)
     Py_DECREF(type);
 }
 
-static PyObject *crc32c_by_each_method(PyObject *Py_UNUSED(module), PyObject *data)
-{
-    Py_buffer view;
-    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
-        return NULL;
-    PyObject *results = PyList_New(crc_method_count);
-    for (int i = 0; results && i < crc_method_count; i++) {
-        PyObject *crc = PyLong_FromUnsignedLong(~crc_methods[i](CRC_START, view.buf, view.len));
-        if (!crc || PyList_SetItem(results, i, crc) < 0)
-            Py_CLEAR(results);
-    }
-    PyBuffer_Release(&view);
-    return results;
-}
-
 static PyMethodDef transmitter_methods[] = {
     {"transmit", (PyCFunction)(void (*)(void))transmit, METH_FASTCALL, NULL},
     {0},
@@ -501,31 +388,15 @@ static PyMethodDef receiver_methods[] = {
     {0},
 };
 
-static PyMethodDef functions[] = {
-    {"crc32c_by_each_method", crc32c_by_each_method, METH_O, NULL},
-    {0},
-};
-
-static bool add_type(PyObject *module, const char *name, PyMethodDef *methods)
+static bool add_stream_type(PyObject *module, const char *name, PyMethodDef *methods)
 {
     PyType_Slot slots[] = {
         {Py_tp_new, stream_new}, {Py_tp_dealloc, stream_dealloc}, {Py_tp_methods, methods}, {0}};
-    PyType_Spec spec = {name, sizeof(Stream), 0, Py_TPFLAGS_DEFAULT, slots};
-    PyObject *type = PyType_FromSpec(&spec);
-    bool good = type && PyModule_AddType(module, (PyTypeObject *)type) == 0;
-    Py_XDECREF(type);
-    return good;
+    return add_type(module, &(PyType_Spec){name, sizeof(Stream), 0, Py_TPFLAGS_DEFAULT, slots});
 }
 
-PyMODINIT_FUNC PyInit__fpdu(void)
+bool add_fpdu_types(PyObject *module)
 {
-    static PyModuleDef definition = {
-        PyModuleDef_HEAD_INIT, .m_name = "rdma.iwarp._fpdu", .m_size = -1, .m_methods = functions};
-    crc_initialize();
-    PyObject *module = PyModule_Create(&definition);
-    if (module
-        && !(add_type(module, "rdma.iwarp._fpdu.Transmitter", transmitter_methods)
-             && add_type(module, "rdma.iwarp._fpdu.Receiver", receiver_methods)))
-        Py_CLEAR(module);
-    return module;
+    return add_stream_type(module, "rdma._loops.Transmitter", transmitter_methods)
+           && add_stream_type(module, "rdma._loops.Receiver", receiver_methods);
 }
