@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from ...ip import Flow
 from ...software.buffers import Pinned
 from ..link import Path, Run, Train
 from ..packets import Batch, packets_of
@@ -40,7 +41,7 @@ class Datagrams:
         self, local: bytes, remote: bytes, port: int, scope: int, trains: list[Train], mtu: int
     ) -> bool:
         """Return `flush()`. A packet that the kernel refuses is lost, and counted."""
-        flow = icrc.Flow(local, remote, self._port, port)
+        flow = Flow(local, remote, self._port, port)
         host = socket.inet_ntop(self._socket.family, remote)
         if len(local) == 4:
             name: tuple[Any, ...] = (host, port)
@@ -104,7 +105,7 @@ class Datagrams:
                 else:
                     local = value[8:12] if level == socket.IPPROTO_IP else value[:16]
             remote = socket.inet_pton(self._socket.family, name[0].partition("%")[0])
-            flow = icrc.Flow(remote, local, name[1], self._port)
+            flow = Flow(remote, local, name[1], self._port)
             path = self._path_of(local, remote, name[1], name[3] if len(name) > 3 else 0)
             for start in range(0, len(data) or 1, size):
                 datagram = memoryview(data)[start : start + size]

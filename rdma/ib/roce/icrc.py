@@ -7,58 +7,15 @@ with ones in the fields that routers may change.
 import functools
 import socket
 import zlib
-from typing import Annotated, NamedTuple
 
-from construct import Bytes, Int8ub, Int16ub, Int32ub
-
-from ...layout import Layout
+from ...ip import DONT_FRAGMENT, IPV4, IPV6, UDP, Flow, Ipv4, Ipv6, Udp
 from ...verbs import Buffer
 
 SIZE = 4
-DONT_FRAGMENT = 0x4000
 
 _POLYNOMIAL = 0xEDB88320
 _MASKED_ROUTE_HEADER = b"\xff" * 8
 _AFTER_IDENTIFICATION = 14  # bytes of the IPv4 header
-
-
-class Ipv4(NamedTuple):
-    version_and_size: Annotated[int, Int8ub]
-    service: Annotated[int, Int8ub]
-    length: Annotated[int, Int16ub]
-    identification: Annotated[int, Int16ub]
-    fragment: Annotated[int, Int16ub]
-    hops: Annotated[int, Int8ub]
-    protocol: Annotated[int, Int8ub]
-    checksum: Annotated[int, Int16ub]
-    source: Annotated[bytes, Bytes(4)]
-    destination: Annotated[bytes, Bytes(4)]
-
-
-class Ipv6(NamedTuple):
-    version_and_flow: Annotated[int, Int32ub]
-    length: Annotated[int, Int16ub]
-    protocol: Annotated[int, Int8ub]
-    hops: Annotated[int, Int8ub]
-    source: Annotated[bytes, Bytes(16)]
-    destination: Annotated[bytes, Bytes(16)]
-
-
-class Udp(NamedTuple):
-    source_port: Annotated[int, Int16ub]
-    destination_port: Annotated[int, Int16ub]
-    length: Annotated[int, Int16ub]
-    checksum: Annotated[int, Int16ub]
-
-
-IPV4, IPV6, UDP = Layout(Ipv4), Layout(Ipv6), Layout(Udp)
-
-
-class Flow(NamedTuple):
-    source: bytes
-    destination: bytes
-    source_port: int
-    destination_port: int
 
 
 def compute(flow: Flow, packet: Buffer, identification: int = 0) -> int:
