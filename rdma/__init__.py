@@ -1,6 +1,7 @@
 """RDMA verbs and a connection manager for trio, over devices that need no hardware."""
 
 from .connections import connect, listen
+from .datagrams import DatagramQueuePair, Destination
 from .errors import PeerViolationError, RdmaError, RejectedError
 from .registry import choose_device, device_names, open_device, register_device
 from .verbs import (
@@ -33,6 +34,8 @@ __all__ = [
     "Capabilities",
     "CompletionQueue",
     "ConnectionRequest",
+    "DatagramQueuePair",
+    "Destination",
     "Device",
     "Event",
     "EventType",

@@ -12,9 +12,15 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import trio
+
+if TYPE_CHECKING:
+    from .datagrams import DatagramQueuePair, Destination
+
+DEFAULT_QUEUE_KEY = 0x01234567
+"""That of Linux's connection manager."""
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 Buffers: TypeAlias = Buffer | Sequence[Buffer]
@@ -88,11 +94,13 @@ class Capabilities:
     max_read_depth: int
     immediate_data: bool = False
     atomics: bool = False
+    unreliable_connections: bool = False
+    datagrams: bool = False
 
 
 @dataclass(slots=True)
 class WorkCompletion:
-    queue_pair: QueuePair
+    queue_pair: QueuePair | DatagramQueuePair
     context: Any
     opcode: Opcode
     status: Status
@@ -100,6 +108,8 @@ class WorkCompletion:
     invalidated_key: int | None = None
     solicited: bool = False
     immediate: int | None = None
+    source: Destination | None = None
+    """The sender of a datagram."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +172,7 @@ class MemoryRegion(ABC):
 
 
 class QueuePair(ABC):
-    """A reliable connection.
+    """A connection.
 
     Posting is a plain call that only queues. The buffers belong to the device until the request
     completes, or, for an unsignaled one, until a later request on the send queue does. Each
@@ -288,12 +298,25 @@ class ProtectionDomain(ABC):
         *,
         receive_depth: int = 256,
         read_depth: int = 16,
+        reliable: bool = True,
     ) -> QueuePair:
         """Make an idle queue pair; `receive_queue` defaults to `send_queue`.
 
         `receive_depth` is the most receives posted at once. `read_depth` is the most RDMA Reads
-        under way in each direction; the connection may settle on fewer.
+        under way in each direction; the connection may settle on fewer. A connection that is not
+        `reliable` carries only Sends and Writes, and drops any message that loses a packet.
         """
+
+    @abstractmethod
+    def create_datagram_queue_pair(
+        self,
+        send_queue: CompletionQueue,
+        receive_queue: CompletionQueue | None = None,
+        *,
+        receive_depth: int = 256,
+        queue_key: int = DEFAULT_QUEUE_KEY,
+    ) -> DatagramQueuePair:
+        """Make a queue pair for unreliable datagrams. `queue_key` has 31 bits."""
 
     @abstractmethod
     def close(self) -> None:
@@ -308,6 +331,8 @@ class ConnectionRequest(ABC):
     peer_address: Address
     private_data: bytes
     """What the peer sent. Some fabrics pad it with zeros."""
+    reliable: bool = True
+    """What the queue pair that accepts must be."""
 
     @abstractmethod
     async def accept(self, queue_pair: QueuePair, private_data: bytes = b"") -> None:
@@ -338,6 +363,10 @@ class Device(ABC):
     def add_event_handler(self, handler: Callable[[Event], None]) -> None:
         """Have `handler` told of each event, under the rules for completion handlers."""
         self._event_handlers.append(handler)
+
+    def counters(self) -> dict[str, int]:
+        """How often each kind of trouble has occurred. A name that is absent counts zero."""
+        return {}
 
     def create_completion_queue(
         self, handler: Callable[[WorkCompletion], None] | None = None

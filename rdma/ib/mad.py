@@ -68,13 +68,15 @@ class Transaction:
         self._service, self._path, self._mad = service, path, mad
         self._on_timeout = on_timeout
         self._wait, self._longest, self._left = patience
+        self._extended = False
         self._key = (path, mad.management_class, mad.transaction)
         service.transactions[self._key] = self
         self.expire()
 
     def extend(self, seconds: float) -> None:
-        """The peer has the request, and asks for time."""
-        self._left = max(self._left, seconds)
+        """The peer has the request, and asks for time. Only once, or it could ask for ever."""
+        if not self._extended:
+            self._extended, self._left = True, max(self._left, seconds)
 
     def finish(self) -> None:
         if self._service.transactions.get(self._key) is self:
@@ -102,6 +104,7 @@ class MadService:
         self._outbox: deque[tuple[Path, bytes]] = deque()
         self._numbers = itertools.count(secrets.randbits(62))
         self._psns = itertools.count()
+        self._wake = partial(port.wake, self)
         port.attach(self, QUEUE_PAIR)
 
     def register(self, management_class: int, version: int, agent: Agent) -> None:
@@ -114,7 +117,9 @@ class MadService:
     def send(self, path: Path, mad: Mad) -> None:
         if len(self._outbox) < MAX_QUEUED:
             self._outbox.append((path, MAD.build(mad)))
-            self.port.wake(self)
+            self._wake()
+        else:
+            self.port.counters["send_errors"] += 1
 
     def request(
         self,
@@ -130,7 +135,7 @@ class MadService:
     def transmit(self) -> bool:
         outbox, self._outbox = self._outbox, deque()
         for path, data in outbox:
-            if path.is_clear(partial(self.port.wake, self)):
+            if path.is_clear(self._wake):
                 psn, opcode = next(self._psns) & wire.PSN_MASK, wire.UD | wire.SEND_ONLY
                 path.send([(opcode, 0, QUEUE_PAIR, psn, _HEADERS, data, 0, MAD.size)], MAD.size)
             else:
@@ -138,9 +143,9 @@ class MadService:
         return False
 
     def receive(self, run: Run, place: Place) -> None:
-        path, _, opcode, _, _, _, headers, length, position = run
+        path, _, opcode, _, _, count, headers, length, position = run
         if opcode != wire.UD | wire.SEND_ONLY:
-            self.port.counters["bad_opcode"] += 1
+            self.port.counters["bad_opcode"] += count
         elif wire.DETH.parse(headers).queue_key != QUEUE_KEY:
             self.port.counters["bad_queue_key"] += 1
         elif length != MAD.size:

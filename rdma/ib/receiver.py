@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ..software import memory
-from ..software.queue_pair import RECEIVE, ReceiveRequest
+from ..software.queue_pair import RECEIVE
+from ..software.work_queues import ReceiveRequest
 from ..verbs import Opcode, Status
 from . import wire
 from .link import SOLICITED, Place

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from abc import abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -10,8 +11,11 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 import trio
 
+from ..datagrams import DatagramQueuePair
+from ..errors import RdmaError
 from ..nurseries import open_background_nursery
 from ..verbs import (
+    DEFAULT_QUEUE_KEY,
     Access,
     Buffer,
     CompletionQueue,
@@ -25,6 +29,9 @@ from .memory import Region, RegionTable
 
 if TYPE_CHECKING:
     from .queue_pair import SoftwareQueuePair
+
+CONTROLLED_KEY = 1 << 31
+"""Marks the queue keys that are kept for management."""
 
 
 class Closable(Protocol):
@@ -50,6 +57,29 @@ class SoftwareDevice(Device):
         read_depth: int,
     ) -> SoftwareQueuePair: ...
 
+    def new_unreliable_queue_pair(
+        self,
+        domain: SoftwareDomain,
+        send_queue: CompletionQueue,
+        receive_queue: CompletionQueue,
+        receive_depth: int,
+    ) -> SoftwareQueuePair:
+        raise self.lacks("unreliable connections")
+
+    def new_datagram_queue_pair(
+        self,
+        domain: SoftwareDomain,
+        send_queue: CompletionQueue,
+        receive_queue: CompletionQueue,
+        receive_depth: int,
+        queue_key: int,
+    ) -> DatagramQueuePair:
+        raise self.lacks("datagrams")
+
+    def lacks(self, feature: str) -> RdmaError:
+        message = f"the {self.name} device has no {feature}; see its capabilities"
+        return RdmaError(errno.EOPNOTSUPP, message)
+
     def create_protection_domain(self) -> ProtectionDomain:
         self.check_open()
         return SoftwareDomain(self)
@@ -61,6 +91,8 @@ class SoftwareDevice(Device):
 
     def check_idle(self, queue_pair: QueuePair) -> QueuePair:
         self.check_open()
+        if not isinstance(queue_pair, QueuePair):
+            raise TypeError("a datagram queue pair makes no connections; use its `resolve`")
         if queue_pair.protection_domain.device is not self:
             raise ValueError("the queue pair belongs to another device")
         if queue_pair.state is not QueuePairState.IDLE:
@@ -121,7 +153,7 @@ class SoftwareDomain(ProtectionDomain):
     def __init__(self, device: SoftwareDevice) -> None:
         self.device = device
         self.regions = RegionTable()
-        self.queue_pairs: set[QueuePair] = set()
+        self.queue_pairs: set[Closable] = set()
         self._closed = False
         device.children.add(self)
 
@@ -138,17 +170,40 @@ class SoftwareDomain(ProtectionDomain):
         *,
         receive_depth: int = 256,
         read_depth: int = 16,
+        reliable: bool = True,
     ) -> QueuePair:
-        if self._closed:
-            raise ValueError("the protection domain is closed")
-        if receive_depth < 0 or read_depth < 0:
-            raise ValueError("receive_depth and read_depth cannot be negative")
-        read_depth = min(read_depth, self.device.capabilities.max_read_depth)
-        queue_pair = self.device.new_queue_pair(
-            self, send_queue, receive_queue or send_queue, receive_depth, read_depth
+        self._check_depths(receive_depth, read_depth)
+        device, queues = self.device, (send_queue, receive_queue or send_queue)
+        if reliable:
+            read_depth = min(read_depth, device.capabilities.max_read_depth)
+            queue_pair = device.new_queue_pair(self, *queues, receive_depth, read_depth)
+        else:
+            queue_pair = device.new_unreliable_queue_pair(self, *queues, receive_depth)
+        self.queue_pairs.add(queue_pair)
+        return queue_pair
+
+    def create_datagram_queue_pair(
+        self,
+        send_queue: CompletionQueue,
+        receive_queue: CompletionQueue | None = None,
+        *,
+        receive_depth: int = 256,
+        queue_key: int = DEFAULT_QUEUE_KEY,
+    ) -> DatagramQueuePair:
+        self._check_depths(receive_depth)
+        if not 0 <= queue_key < CONTROLLED_KEY:
+            raise ValueError("a queue key has 31 unsigned bits")
+        queue_pair = self.device.new_datagram_queue_pair(
+            self, send_queue, receive_queue or send_queue, receive_depth, queue_key
         )
         self.queue_pairs.add(queue_pair)
         return queue_pair
+
+    def _check_depths(self, *depths: int) -> None:
+        if self._closed:
+            raise ValueError("the protection domain is closed")
+        if min(depths) < 0:
+            raise ValueError("receive_depth and read_depth cannot be negative")
 
     def close(self) -> None:
         self._closed = True

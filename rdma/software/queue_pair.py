@@ -1,11 +1,7 @@
-"""Work queues: posting, completion in order, and the flush when a queue pair closes."""
+"""A connection's work queues: posting, and completion in order."""
 
 import errno
 from abc import abstractmethod
-from collections import deque
-from typing import TypeAlias
-
-import trio
 
 from ..errors import RdmaError
 from ..verbs import (
@@ -22,8 +18,8 @@ from ..verbs import (
 )
 from .buffers import Pinned, pin
 from .device import SoftwareDomain
+from .work_queues import MAX_SEND_QUEUE, SendRequest, WorkQueues
 
-MAX_SEND_QUEUE = 32768
 ATOMIC_SIZE = 8
 
 # Looking up an enum's member is slow enough to show on the per-request path.
@@ -31,13 +27,8 @@ SEND, WRITE, READ, RECEIVE = Opcode.SEND, Opcode.WRITE, Opcode.READ, Opcode.RECE
 CONNECTED, CLOSED = QueuePairState.CONNECTED, QueuePairState.CLOSED
 SUCCESS = Status.SUCCESS
 
-SendRequest: TypeAlias = tuple[Opcode, object, bool, int]
-"""The opcode, the context, whether it is signaled, and the length."""
-ReceiveRequest: TypeAlias = tuple[Pinned, int, object]
-"""The buffers, their length, and the context."""
 
-
-class SoftwareQueuePair(QueuePair):
+class SoftwareQueuePair(WorkQueues, QueuePair):
     """A transport fills in the `_start_*` methods, and reports progress to the `_complete_*`."""
 
     protection_domain: SoftwareDomain
@@ -50,21 +41,13 @@ class SoftwareQueuePair(QueuePair):
         receive_depth: int,
         read_depth: int,
     ) -> None:
+        super().__init__(domain, send_queue, receive_queue, receive_depth)
         self.protection_domain = domain
-        self.state = QueuePairState.IDLE
         self.error = None
         self.local_address = self.peer_address = None
         self.read_depth = read_depth
-        self._device = domain.device
         self._regions = domain.regions
-        self._deliver_send = send_queue._deliver
-        self._deliver_receive = receive_queue._deliver
-        self._receive_depth = receive_depth
-        self._sends: deque[SendRequest] = deque()
-        self._receives: deque[ReceiveRequest] = deque()
         self._sent = 0  # how many of the oldest `_sends` the transport has sent
-        self._culprit: tuple[object, Status] = (None, Status.FLUSHED)
-        self._flushed = trio.Event()
 
     @abstractmethod
     def _start_send(
@@ -97,14 +80,6 @@ class SoftwareQueuePair(QueuePair):
     @abstractmethod
     def _stop(self) -> None:
         """Let go of every buffer, and begin to take the connection down."""
-
-    def post_receive(self, buffers: Buffers, *, context: object = None) -> None:
-        sink, length = pin(buffers, True)
-        if self.state is CLOSED:
-            self._device.defer(self._flush)
-        elif len(self._receives) >= self._receive_depth:
-            raise ValueError(f"{self._receive_depth} receives are posted; raise receive_depth")
-        self._receives.append((sink, length, context))
 
     def post_send(
         self,
@@ -199,23 +174,14 @@ class SoftwareQueuePair(QueuePair):
         operand: int,
         expected: int,
     ) -> None:
-        self._require(self._device.capabilities.atomics, "atomics")
+        if not self._device.capabilities.atomics:
+            raise self._device.lacks("atomics")
         sink, length = pin(result, True)
         _check_target(key, address)
         if length != ATOMIC_SIZE or operand >> 64 or expected >> 64:
             raise ValueError("an atomic's result has 8 bytes, and its operands 64 unsigned bits")
         if self._enqueue(request):
             self._start_atomic(request[0], sink, key, address, operand, expected)
-
-    def _check_immediate(self, immediate: int) -> None:
-        self._require(self._device.capabilities.immediate_data, "immediate data")
-        if immediate >> 32:
-            raise ValueError("immediate data has 32 unsigned bits")
-
-    def _require(self, capable: bool, feature: str) -> None:
-        if not capable:
-            message = f"the {self._device.name} device has no {feature}; see its capabilities"
-            raise RdmaError(errno.EOPNOTSUPP, message)
 
     def _enqueue(self, request: SendRequest) -> bool:
         """Add to the send queue, and return whether the transport is to carry the request out."""
@@ -264,18 +230,11 @@ class SoftwareQueuePair(QueuePair):
             WorkCompletion(self, context, opcode, SUCCESS, length, key, solicited, immediate)
         )
 
-    def _blame(self, request: SendRequest | ReceiveRequest, status: Status) -> None:
-        """Have the coming flush give `request` a status of its own."""
-        self._culprit = (request, status)
-
     def fail(self, error: OSError, event: EventType = EventType.QUEUE_PAIR_FAILED) -> None:
         self._close(error, event)
 
     def close(self) -> None:
         self._close(None, EventType.DISCONNECTED)
-
-    async def wait_closed(self) -> None:
-        await self._flushed.wait()
 
     def _close(self, error: OSError | None, event: EventType) -> None:
         if self.state is CLOSED:
@@ -286,23 +245,6 @@ class SoftwareQueuePair(QueuePair):
         self.protection_domain.queue_pairs.discard(self)
         self._stop()
         self._device.defer(self._flush)
-
-    def _flush(self) -> None:
-        # What handlers post meanwhile waits for the next flush, so that this one ends.
-        sends = [(self._status_of(request), *request[:2]) for request in self._sends]
-        receives = [(self._status_of(request), request[2]) for request in self._receives]
-        self._sends.clear()
-        self._receives.clear()
-        self._culprit = (None, Status.FLUSHED)
-        for status, opcode, context in sends:
-            self._deliver_send(WorkCompletion(self, context, opcode, status))
-        for status, context in receives:
-            self._deliver_receive(WorkCompletion(self, context, RECEIVE, status))
-        self._flushed.set()
-
-    def _status_of(self, request: object) -> Status:
-        culprit, status = self._culprit
-        return status if request is culprit else Status.FLUSHED
 
 
 def _check_target(key: int, address: int) -> None:

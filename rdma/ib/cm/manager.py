@@ -15,14 +15,20 @@ from .route import Route
 
 if TYPE_CHECKING:
     from .passive import Listeners
+    from .sidr import Directory
 
 MAX_REMEMBERED = 4096
 """Requests that have ended, so that a late copy does not open a connection again."""
+MAX_GRANTED_WAIT = 30.0
+"""The most seconds that a peer gains by an MRA."""
 FAREWELL = Patience(first=0.1, longest=1.0, total=4.0)
 
 
 class Connection:
     """One end's CM state, from its first message until the peer knows that it has closed."""
+
+    receipt_subject: int | None = None
+    """What an MRA must be about, to gain the peer time."""
 
     def __init__(self, manager: "Manager", route: Route) -> None:
         self.manager = manager
@@ -51,13 +57,11 @@ class Connection:
 
     def _take_reply(self, mad: Mad) -> bool:
         message = wire.from_mad(mad)
-        if isinstance(message, wire.Receipt) and message.remote_id == self.local_id:
-            assert self.transaction is not None
-            self.transaction.extend(
-                min(wire.seconds_of(message.timeout), self.manager.longest_wait)
-            )
-            return True
-        return False
+        if not (isinstance(message, wire.Receipt) and message.remote_id == self.local_id):
+            return False
+        if self.transaction is not None and message.subject == self.receipt_subject:
+            self.transaction.extend(min(wire.seconds_of(message.timeout), MAX_GRANTED_WAIT))
+        return True
 
     def stop_waiting(self) -> None:
         if self.transaction is not None:
@@ -69,18 +73,20 @@ class Connection:
         queue_pair.on_close = self._say_farewell
 
     def _say_farewell(self) -> None:
-        self.queue_pair = None
+        self.queue_pair = self.receipt_subject = None
         message = wire.Disconnect(self.local_id, self.remote_id, self.peer_number)
         self.await_reply(message, self.manager.mads.new_transaction_number(), FAREWELL, self.end)
 
     def take(self, message: wire.Message, transaction: int) -> None:
         """A message that names this connection, and came by its path."""
-        if message.local_id != self.remote_id:
-            self.manager.mads.port.counters["stale_cm_messages"] += 1
+        if not isinstance(message, wire.FollowUp) or message.local_id != self.remote_id:
+            self.manager.count_stale()
         elif isinstance(message, wire.Disconnect):
             if self.queue_pair is None or message.remote_number == self.queue_pair.number:
                 self.send(wire.Disconnected(self.local_id, self.remote_id), transaction)
                 self.end()
+            else:
+                self.manager.count_stale()
         elif isinstance(message, wire.Disconnected):
             if self.queue_pair is None:
                 self.end()
@@ -109,6 +115,7 @@ class Connection:
 
 class Manager:
     listeners: "Listeners"
+    directory: "Directory"
 
     def __init__(self, mads: MadService, longest_wait: float) -> None:
         self.mads = mads
@@ -128,6 +135,9 @@ class Manager:
     def send(self, path: Path, message: wire.Message, transaction: int) -> None:
         self.mads.send(path, wire.to_mad(message, transaction))
 
+    def count_stale(self) -> None:
+        self.mads.port.counters["stale_cm_messages"] += 1
+
     def remember(self, request: wire.Request, rejection: wire.Rejection) -> None:
         self.rejections.setdefault((request.guid, request.local_id), rejection)
         if len(self.rejections) > MAX_REMEMBERED:
@@ -145,13 +155,16 @@ class Manager:
             self.mads.port.counters["unclaimed_mads"] += 1
         elif isinstance(message, wire.Request):
             self.listeners.take_request(path, message, mad.transaction)
+        elif isinstance(message, wire.ServiceRequest):
+            self.directory.take_request(path, message, mad.transaction)
         elif (known := self.connections.get(message.remote_id)) and known.route.path == path:
             known.take(message, mad.transaction)
+        elif isinstance(message, wire.ServiceReply):
+            self.count_stale()
         else:
             self._take_orphan(path, message, mad.transaction)
 
-    def _take_orphan(self, path: Path, message: wire.Message, transaction: int) -> None:
-        assert not isinstance(message, wire.Request)
+    def _take_orphan(self, path: Path, message: wire.FollowUp, transaction: int) -> None:
         ids = message.remote_id, message.local_id
         if isinstance(message, wire.Disconnect) and ids == (0, 0):
             self.lose_path(lambda other: other == path, message.remote_number)
@@ -163,4 +176,4 @@ class Manager:
         elif isinstance(message, wire.Rejection) and not message.remote_id:
             self.listeners.take_withdrawal(path, message)
         else:
-            self.mads.port.counters["stale_cm_messages"] += 1
+            self.count_stale()

@@ -16,7 +16,7 @@ from ..terms import FOREVER, Terms
 from ..wire import MTUS, RC
 from . import wire
 from .manager import Connection, Manager
-from .route import Route
+from .route import Route, RouteOf
 from .wire import Reason
 
 MAX_WAITING = 256
@@ -33,6 +33,8 @@ def check_private_data(private_data: bytes) -> None:
 
 
 class IbRequest(Connection, ConnectionRequest):
+    receipt_subject = wire.ABOUT_REPLY
+
     def __init__(
         self, listeners: "Listeners", route: Route, request: wire.Request, transaction: int
     ) -> None:
@@ -45,6 +47,7 @@ class IbRequest(Connection, ConnectionRequest):
         self.request = request
         self.remote_id, self.peer_number = request.local_id, request.number
         self.device = listeners.device
+        self.reliable = request.transport == wire.RELIABLE
         self.private_data = request.private[wire.IP_HEADER.size :]
         # The host is the packet's, as answers go there: the header's could name anyone.
         source_port = wire.IP_HEADER.parse(request.private).source_port
@@ -64,7 +67,7 @@ class IbRequest(Connection, ConnectionRequest):
         self._check_unanswered(private_data)
         ours, request = self._listeners.check_idle(queue_pair), self.request
         self._answered = True
-        if (ours.service == RC) != (request.transport == wire.RELIABLE):
+        if (ours.service == RC) != self.reliable:
             self.refuse(Reason.INVALID_TRANSPORT)
             message = f"{self.peer_address} and this end differ on `reliable`; set it alike"
             raise RdmaError(errno.EPROTOTYPE, message)
@@ -141,6 +144,11 @@ class IbListener(Listener):
         self._closed = False
         listeners.by_address[address] = self
 
+    def is_full(self) -> bool:
+        if len(self.waiting) >= MAX_WAITING:
+            self.waiting = deque(request for request in self.waiting if not request.ended)
+        return len(self.waiting) >= MAX_WAITING
+
     def add(self, request: IbRequest) -> None:
         self.waiting.append(request)
         self._arrivals.unpark_all()
@@ -173,7 +181,7 @@ class Listeners:
         self,
         manager: Manager,
         device: Device,
-        route_of: Callable[[Path], Route | None],
+        route_of: RouteOf,
         check_idle: CheckIdle,
     ) -> None:
         self.manager, self.device, self.check_idle = manager, device, check_idle
@@ -208,9 +216,7 @@ class Listeners:
 
     def _find_listener(self, route: Route, request: wire.Request) -> IbListener | wire.Rejection:
         host, port = route.local_address.host, request.service - wire.TCP_SERVICES
-        listener = self.by_address.get(Address(host, port)) or self.by_address.get(
-            Address("::" if ":" in host else "0.0.0.0", port)
-        )
+        listener = wire.find_service(self.by_address, host, port)
         if listener is None:
             return _rejection(request, Reason.NO_LISTENER)
         if request.transport not in (wire.RELIABLE, wire.UNRELIABLE):
@@ -219,9 +225,14 @@ class Listeners:
             return _rejection(request, Reason.UNSUPPORTED)
         if not MTUS[0] <= wire.mtu_of(request.mtu_code) <= route.mtu:
             return _rejection(request, Reason.INVALID_MTU, bytes([wire.mtu_code(route.mtu) << 4]))
-        if len(listener.waiting) >= MAX_WAITING:
+        if listener.is_full():
             return _rejection(request, Reason.NO_RESOURCES)
         return listener
+
+    def refuse_unanswered(self) -> None:
+        for request in list(self.known.values()):
+            if request.transaction is None:
+                request.refuse(Reason.NO_LISTENER)
 
     def take_withdrawal(self, path: Path, rejection: wire.Rejection) -> None:
         for request in list(self.known.values()):

@@ -1,9 +1,14 @@
 """What the connection manager needs to know of a link."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ...verbs import Address
 from ..link import Path
+
+if TYPE_CHECKING:
+    from .search import Search
 
 
 class Route(ABC):
@@ -24,3 +29,29 @@ class Route(ABC):
     @abstractmethod
     def close(self) -> None:
         """What is queued for the path still leaves."""
+
+
+RouteOf = Callable[[Path], Route | None]
+"""The route back to where a packet came from, if there is one."""
+
+
+class Outlet(ABC):
+    """The places on a link that one listener, search or datagram queue pair keeps open."""
+
+    @abstractmethod
+    def bind(self, address: Address) -> Address:
+        """Take packets for a service, and return its address with the port filled in."""
+
+    @abstractmethod
+    async def explore(self, search: "Search") -> None:
+        """Have `search` try the routes to its peer until it is over, and keep the winner open.
+
+        May raise an `OSError` that explains a failure better than the search can.
+        """
+
+    @abstractmethod
+    def takes(self, path: Path) -> bool:
+        """Whether a packet that came by `path` came to one of these places."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,21 +1,26 @@
 """CM messages (InfiniBand Architecture, section 12.6), and the IP header of annex A11."""
 
 import enum
+from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 from construct import BitsInteger, Bytes, Int8ub, Int16ub, Int24ub, Int32ub, Int64ub, Padding
 
 from ...layout import Layout
+from ...verbs import Address
 from .. import mad
 from ..wire import DEFAULT_PARTITION
 
 CLASS, CLASS_VERSION = 7, 2
-TCP_SERVICES = 0x01060000
+TCP_SERVICES, UDP_SERVICES = 0x01060000, 0x01110000
 """Plus the port, a service ID."""
 RELIABLE, UNRELIABLE = 0, 1
 ABOUT_REQUEST, ABOUT_REPLY, ABOUT_OTHER = 0, 1, 2
+SERVICE_FOUND, NO_SUCH_SERVICE = 0, 1
 PERMISSIVE_LID = 0xFFFF
+
+Service = TypeVar("Service")
 
 
 class Reason(enum.IntEnum):
@@ -133,6 +138,25 @@ class Disconnected(NamedTuple):
     remote_id: Annotated[int, Int32ub, Padding(224 * 8)]
 
 
+class ServiceRequest(NamedTuple):
+    """SIDR_REQ."""
+
+    local_id: _U32
+    partition: Annotated[int, Int16ub, Padding(16)]
+    service: _U64
+    private: Annotated[bytes, Bytes(216)]
+
+
+class ServiceReply(NamedTuple):
+    """SIDR_REP."""
+
+    remote_id: _U32
+    status: Annotated[int, Int8ub, Padding(24)]
+    number: _Number
+    service: _U64
+    queue_key: Annotated[int, Int32ub, Padding(208 * 8)]
+
+
 class IpHeader(NamedTuple):
     """Opens a request's private data."""
 
@@ -143,7 +167,9 @@ class IpHeader(NamedTuple):
     destination: _Gid
 
 
-Message: TypeAlias = Request | Receipt | Rejection | Reply | Ready | Disconnect | Disconnected
+FollowUp: TypeAlias = Receipt | Rejection | Reply | Ready | Disconnect | Disconnected
+"""What names both ends of a connection."""
+Message: TypeAlias = Request | FollowUp | ServiceRequest | ServiceReply
 
 _KINDS = {
     0x10: Request,
@@ -153,6 +179,8 @@ _KINDS = {
     0x14: Ready,
     0x15: Disconnect,
     0x16: Disconnected,
+    0x17: ServiceRequest,
+    0x18: ServiceReply,
 }
 LAYOUTS: dict[int, Layout[Any]] = {number: Layout(kind) for number, kind in _KINDS.items()}
 _ATTRIBUTES = {kind: number for number, kind in _KINDS.items()}
@@ -186,14 +214,9 @@ def rejection(
     return Rejection(local_id, remote_id, subject, len(information), reason, *padded)
 
 
-def request(
-    *, source: tuple[str, int], destination: tuple[str, int], private: bytes, **fields: Any
-) -> Request:
-    ours, theirs = _ip(source[0]), _ip(destination[0])
-    addresses = (address.packed.rjust(16, b"\0") for address in (ours, theirs))
-    header = IP_HEADER.build(IpHeader(0, ours.version, source[1], *addresses))
+def request(*, source: Address, destination: Address, private: bytes, **fields: Any) -> Request:
     return Request(
-        service=TCP_SERVICES + destination[1],
+        service=TCP_SERVICES + destination.port,
         remote_timeout=20,
         local_timeout=20,
         cm_retries=15,
@@ -202,13 +225,29 @@ def request(
         partition=DEFAULT_PARTITION,
         local_lid=PERMISSIVE_LID,
         remote_lid=PERMISSIVE_LID,
-        local_gid=_gid(ours),
-        remote_gid=_gid(theirs),
+        local_gid=_gid(_ip(source.host)),
+        remote_gid=_gid(_ip(destination.host)),
         rate=3,
         hop_limit=64,
-        private=(header + private).ljust(92, b"\0"),
+        private=(_ip_header(source, destination) + private).ljust(92, b"\0"),
         **fields,
     )
+
+
+def service_request(local_id: int, source: Address, destination: Address) -> ServiceRequest:
+    private = _ip_header(source, destination).ljust(216, b"\0")
+    return ServiceRequest(local_id, DEFAULT_PARTITION, UDP_SERVICES + destination.port, private)
+
+
+def find_service(services: Mapping[Address, Service], host: str, port: int) -> Service | None:
+    everywhere = Address("::" if ":" in host else "0.0.0.0", port)
+    return services.get(Address(host, port)) or services.get(everywhere)
+
+
+def _ip_header(source: Address, destination: Address) -> bytes:
+    ours, theirs = _ip(source.host), _ip(destination.host)
+    addresses = (address.packed.rjust(16, b"\0") for address in (ours, theirs))
+    return IP_HEADER.build(IpHeader(0, ours.version, source.port, *addresses))
 
 
 def _ip(host: str) -> IPv4Address | IPv6Address:
