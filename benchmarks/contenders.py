@@ -36,6 +36,12 @@ def our_target(transport, stage, path):
 
 
 @contextmanager
+def labelled(label, contender, stage, path):
+    with contender(stage, path) as (_, place):
+        yield label, place
+
+
+@contextmanager
 def tuned_tgt(stage, path):
     with tgt(path, stage.scratch) as peer:
         yield "tgt", [peer.url]

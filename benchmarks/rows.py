@@ -6,11 +6,17 @@ from functools import partial
 from benchmarks import contenders, loads
 from benchmarks.pattern import BLOCK, MIB, Pattern
 
-NFS = (
-    partial(contenders.exported, partial(contenders.our_nfs, "iwarp")),
-    partial(contenders.exported, contenders.ganesha_nfs),
-)
-ISER = partial(contenders.our_target, "iwarp"), contenders.tuned_tgt
+
+def our_export(transport):
+    return partial(contenders.exported, partial(contenders.our_nfs, transport))
+
+
+def our_disk(transport):
+    return partial(contenders.our_target, transport)
+
+
+NFS = our_export("iwarp"), partial(contenders.exported, contenders.ganesha_nfs)
+ISER = our_disk("iwarp"), contenders.tuned_tgt
 OUR_MOUNT = partial(contenders.our_mount, "iwarp")
 SCATTER = MIB + BLOCK  # a stride that defeats read-ahead; qemu-img has no random offsets
 PATTERNS = {
@@ -38,12 +44,21 @@ def through_api(title, pattern, ours, peer):
     return Row(title, pattern.unit, entries)
 
 
+def on_both_devices(title, pattern, ours):
+    entries = [
+        (partial(loads.our_client, pattern), partial(contenders.labelled, name, ours(name.lower())))
+        for name in ("RoCE", "iWARP")
+    ]
+    return Row(f"{title}, over RoCE", pattern.unit, entries)
+
+
 def through_mount(title, unit, load, ours=OUR_MOUNT):
     return Row(title, unit, [(load, ours), (load, contenders.sshfs)])
 
 
 ROWS = {
     **{f"nfs-{name}": through_api(*load, *NFS) for name, load in PATTERNS.items()},
+    "nfs-read-roce": on_both_devices(*PATTERNS["read"], our_export),
     "mount-read": through_mount("sequential read through a new mount", "MB/s", loads.read_file),
     "mount-write": through_mount("sequential write and fsync", "MB/s", loads.write_file),
     "mount-untar": through_mount("unpacking small files", "files/s", loads.untar),
@@ -54,6 +69,7 @@ ROWS = {
         most_rounds=1,
     ),
     **{f"iser-{name}": through_api(*load, *ISER) for name, load in PATTERNS.items()},
+    "iser-read-roce": on_both_devices(*PATTERNS["read"], our_disk),
     "iser-memory": Row(
         "the target's peak memory while --size is spread over an 8 TiB sparse image; one round",
         "MiB",
