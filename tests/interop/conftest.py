@@ -1,12 +1,13 @@
-"""One boot of Linux for the whole run, and a look at its log after every test."""
+"""One boot of Linux for each pytest process, and a look at its log and link after every test."""
 
 from pathlib import Path
 
 import pytest
 
 from tests.interop.kernel import cached_kernel
-from tests.interop.links import RDMA_LINKS
+from tests.interop.links import RDMA_LINKS, TCP
 from tests.interop.machine import boot
+from tests.interop.traffic import Traffic
 from tests.support.requirements import require_programs, require_root
 from tests.support.trees import make_tree
 
@@ -23,7 +24,7 @@ def pytest_collection_modifyitems(items):
 def linux(tmp_path_factory):
     """The guest. From here on, this process and its children live in the guest's network."""
     require_root()
-    require_programs("qemu-system-x86_64", "busybox", "cpio", "modprobe", "ip", "rdma")
+    require_programs("qemu-system-x86_64", "busybox", "cpio", "modprobe", "ip", "rdma", "nft")
     with boot(cached_kernel(), tmp_path_factory.mktemp("guest")) as guest:
         yield guest
 
@@ -35,10 +36,21 @@ def clean_kernel_log(linux):
         pytest.fail("\n".join(["the guest's kernel logged:", *errors]), pytrace=False)
 
 
-@pytest.fixture(params=RDMA_LINKS, ids=str)
+@pytest.fixture(params=[*RDMA_LINKS, TCP], ids=str)
 def link(request):
-    """Each RDMA link: `.host`, `.guest`, `.host6`, `.guest6`, and our `.device` on it."""
+    """Each link: `.host`, `.guest`, `.host6`, `.guest6`, and our `.device` on it."""
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def traffic(request, linux):
+    """A test that takes `link` fails unless that link's device carried its traffic."""
+    if "link" not in request.fixturenames:
+        yield None
+        return
+    counting = Traffic(request.getfixturevalue("link"))
+    yield counting
+    counting.check()
 
 
 @pytest.fixture(scope="session")

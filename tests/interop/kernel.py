@@ -1,5 +1,6 @@
 """Debian's kernel with siw, unpacked into a cache and never installed, and its initramfs."""
 
+import fcntl
 import lzma
 import os
 import re
@@ -33,8 +34,11 @@ class Kernel:
 def cached_kernel():
     """The first call on a machine downloads and builds for about two minutes."""
     kernel = Kernel(CACHE / "kernel")
-    if not kernel.root.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # one pytest process builds while the others wait
+        if kernel.root.exists():
+            return kernel
         with tempfile.TemporaryDirectory(dir=CACHE) as directory:
             build = Path(directory)
             version = unpack_packages(build)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import pytest
+
 
 @dataclass(frozen=True)
 class Link:
@@ -55,5 +57,6 @@ RDMA_LINKS = [SIW, RXE, RXE_JUMBO]
 TCP = Link(SIW.number, device="tcp")  # shares siw's cable
 
 
-def link_for(transport):
-    return {link.device: link for link in (SIW, RXE, TCP)}[transport]
+def over(*links):
+    """Run a test with `link` as each of these, instead of all."""
+    return pytest.mark.parametrize("link", links, ids=str)

@@ -13,6 +13,8 @@ from tests.support.namespaces import ip, private_network
 QEMU = ["qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"]
 KVM = ["-accel", "kvm", "-cpu", "host"]
 EMULATION = ["-accel", "tcg", "-cpu", "Nehalem"]
+# Without norandmaps, the emulator translates each program anew whenever it starts.
+QUICK = "norandmaps mitigations=off init_on_alloc=0"
 KVM_PROBE_TIMEOUT = 4
 BOOT_TIMEOUT = 240
 HOST_FILES = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
@@ -63,7 +65,7 @@ def boot(kernel, directory):
     command = ["setpriv", "--pdeathsig", "KILL", *QEMU, *(KVM if kvm_works(kernel) else EMULATION)]
     command += ["-m", 2048, "-serial", f"file:{console}", "-virtfs", HOST_FILES]
     command += ["-kernel", kernel.image, "-initrd", build_initramfs(kernel, directory)]
-    command += ["-append", f"console=ttyS0 loglevel=4 panic=-1 mitigations=off {settings}"]
+    command += ["-append", f"console=ttyS0 loglevel=4 panic=-1 {QUICK} {settings}"]
     with private_network():
         for link in (CONTROL, *RDMA_LINKS):
             command += plug_in(link)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.interop.links import link_for
+from tests.interop.links import RDMA_LINKS, over
 from tests.support.commands import Server
 from tests.support.trees import MIB, describe
 
@@ -14,19 +14,18 @@ MOUNTPOINT = "/scratch/linux-client"
 
 
 @pytest.fixture
-def server(linux, export, transport):
-    link = link_for(transport)
-    options = ["--allow", link.guest, "--device", transport, "--device", "tcp", "--no-root-squash"]
-    with Server(export, *options, host=link.host) as running:
+def server(linux, export, link):
+    options = ["--allow", link.guest, "--device", link.device, "--device", "tcp"]
+    with Server(export, *options, "--no-root-squash", host=link.host) as running:
         yield running
 
 
 @contextmanager
-def mounted(linux, server, transport):
+def mounted(linux, server, link):
     """Yields a function that runs a script in the mount."""
     linux.take_role("nfs-client")
     host, family = (f"[{server.host}]", "6") if ":" in server.host else (server.host, "")
-    protocol = ("tcp" if transport == "tcp" else "rdma") + family
+    protocol = ("tcp" if link.device == "tcp" else "rdma") + family
     ports = f"port={server.port},mountport={server.port}"
     options = f"vers=3,proto={protocol},{ports},mountproto=tcp{family},nolock"
     linux.run(f"mkdir -p {MOUNTPOINT}; mount -t nfs -o {options} {host}:/ {MOUNTPOINT}")
@@ -38,14 +37,15 @@ def mounted(linux, server, transport):
 
 
 @pytest.fixture
-def in_mount(linux, server, transport):
-    with mounted(linux, server, transport) as run:
+def in_mount(linux, server, link):
+    with mounted(linux, server, link) as run:
         yield run
 
 
-def test_tree_is_written_and_removed(in_mount, export, tree, guest_tree):
+def test_tree_is_written_and_removed(in_mount, traffic, export, tree, guest_tree):
     in_mount(f"cp -r {guest_tree} tree")
     assert describe(export / "tree") == describe(tree)
+    traffic.check_full_packets()
     in_mount("rm -r tree")
     assert list(export.iterdir()) == []
 
@@ -88,11 +88,12 @@ def test_mount_outlives_a_killed_server(linux, in_mount, server, export):
     assert (export / "directory/file").read_text() == "before\nafter\n"
 
 
+@over(*RDMA_LINKS)
 def test_ipv6(linux, link, export, tree, guest_tree):
     options = ["--allow", link.guest6, "--device", link.device, "--device", "tcp"]
     with (
         Server(export, *options, "--no-root-squash", host=link.host6) as server,
-        mounted(linux, server, link.device) as in_mount,
+        mounted(linux, server, link) as in_mount,
     ):
         in_mount(f"cp {guest_tree}/sizes/{MIB + 1} file")
     assert (export / "file").read_bytes() == (tree / f"sizes/{MIB + 1}").read_bytes()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.interop.links import link_for
+from tests.interop.links import RDMA_LINKS, over
 from tests.interop.linux import GuestError
 from tests.support.commands import run
 from tests.support.targets import Target
@@ -67,18 +67,18 @@ def image(tmp_path):
 
 
 @pytest.fixture
-def serving(linux, image, transport):
+def serving(linux, image, link):
     @contextmanager
     def serve(*options):
-        link = link_for(transport)
-        options += ("--iqn", NAME, "--allow", link.guest, "--device", transport, "--device", "tcp")
+        options += ("--iqn", NAME, "--allow", link.guest)
+        options += ("--device", link.device, "--device", "tcp")
         with Target(image, *options, host=link.host) as target:
-            yield Initiator(linux, target.address, transport)
+            yield Initiator(linux, target.address, link.device)
 
     return serve
 
 
-def test_ext4_is_made_and_filled(linux, serving, image, tmp_path):
+def test_ext4_is_made_and_filled(linux, serving, traffic, image, tmp_path):
     data = random.Random(0).randbytes(SIZE)
     (tmp_path / "data").write_bytes(data)
     with serving() as initiator:
@@ -95,6 +95,7 @@ def test_ext4_is_made_and_filled(linux, serving, image, tmp_path):
                 cd /; umount {MOUNTPOINT}; mount -o ro {DISK} {MOUNTPOINT}
                 cmp -n $(stat -c %s {MOUNTPOINT}/large) {MOUNTPOINT}/large {tmp_path}/data
             """)
+    traffic.check_full_packets()
     assert int(size) > SIZE // 2
     run("e2fsck", "-fn", image)
     (files := tmp_path / "files").mkdir()
@@ -103,6 +104,7 @@ def test_ext4_is_made_and_filled(linux, serving, image, tmp_path):
     assert all((files / f"small{n}").read_text() == f"{n}\n" for n in range(1, 101))
 
 
+@over(*RDMA_LINKS)
 def test_discovery_needs_no_tcp(linux, image, link):
     options = "--iqn", NAME, "--allow", link.guest, "--device", link.device
     with Target(image, *options, host=link.host) as target:

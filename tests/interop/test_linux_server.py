@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import ulps
-from tests.interop.links import SIW, link_for
+from tests.interop.links import TCP, over
 from tests.mount.mounts import mounted
 from tests.support.commands import ULPS, run, run_ulps
 from tests.support.requirements import require_fuse
@@ -28,17 +28,16 @@ def empty_exports(linux):
 
 
 @pytest.fixture
-def url_of(transport):
-    return lambda path="", **query: nfs_url(
-        transport, link_for(transport).guest, f"{EXPORT}/{path}", **query
-    )
+def url_of(link):
+    return lambda path="", **query: nfs_url(link.device, link.guest, f"{EXPORT}/{path}", **query)
 
 
-def test_cp_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_path):
+def test_cp_takes_a_tree_there_and_back(linux, url_of, traffic, tree, guest_tree, tmp_path):
     run_ulps("cp", "-r", tree, url_of("tree"), timeout=COPY_TIMEOUT)
     linux.run(f"diff -r --no-dereference {guest_tree} {EXPORT}/tree")
     run_ulps("cp", "-r", url_of("tree"), tmp_path / "copy", timeout=COPY_TIMEOUT)
     assert describe(tmp_path / "copy") == describe(tree)
+    traffic.check_full_packets()
 
 
 def test_mount_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_path):
@@ -83,15 +82,16 @@ def test_mountport_needs_no_rpcbind(linux, url_of):
         linux.run("kill -CONT $(pidof rpcbind)")
 
 
-def test_ipv6(linux, transport):
+def test_ipv6(linux, link):
     linux.run(f"echo hello > {EXPORT}/file")
-    url = nfs_url(transport, f"[{link_for(transport).guest6}]", f"{EXPORT}/file")
+    url = nfs_url(link.device, f"[{link.guest6}]", f"{EXPORT}/file")
     assert run_ulps("cat", url).stdout == "hello\n"
 
 
-def test_secure_export_takes_root_and_explains_itself_to_others(linux):
+@over(TCP)
+def test_secure_export_takes_root_and_explains_itself_to_others(linux, link):
     linux.run(f"echo hello > {SECURE_EXPORT}/file")
-    url = nfs_url("tcp", SIW.guest, f"{SECURE_EXPORT}/file")
+    url = nfs_url(link.device, link.guest, f"{SECURE_EXPORT}/file")
     assert run_ulps("cat", url).stdout == "hello\n"
     refused = run(*as_ordinary_user([ULPS, "cat", url]), check=False)
     assert refused.returncode != 0

@@ -4,12 +4,13 @@ import hashlib
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
 import ulps
-from tests.interop.links import link_for
 from tests.support.commands import run_ulps
+from tests.support.namespaces import ip
 from tests.support.trees import MIB
 
 # As guest/iscsi-target.sh sets them.
@@ -27,8 +28,8 @@ TCP_PORT = 3261  # siw's port is a TCP port, so the two cannot share one
 
 
 @pytest.fixture
-def url_of(linux, transport):
-    link, over_tcp = link_for(transport), transport == "tcp"
+def url_of(linux, link):
+    over_tcp = link.device == "tcp"
     portal = f"{link.guest}:{TCP_PORT if over_tcp else ISER_PORT}"
     linux.take_role("iscsi-target")
     linux.run(f"""
@@ -36,13 +37,13 @@ def url_of(linux, transport):
         cd /sys/kernel/config/target/iscsi
         [ ! -d {OPEN}/tpgt_1/np/{portal} ] || exit 0
         mkdir {{{OPEN},{GUARDED}}}/tpgt_1/np/{portal}
-        [ {transport} != tcp ] || exit 0
+        [ {link.device} != tcp ] || exit 0
         ss -K -lt src {portal}  # LIO opens a TCP listener first, which would keep siw out
         for switch in */tpgt_1/np/{portal}/iser; do echo 1 > $switch; done
     """)
 
     def url(path, *query, account=""):
-        query = "&".join(query if over_tcp else [f"device={transport}", *query])
+        query = "&".join(query if over_tcp else [f"device={link.device}", *query])
         return f"{'iscsi' if over_tcp else 'iser'}://{account}{portal}{path}?{query}".rstrip("?")
 
     return url
@@ -53,12 +54,23 @@ def assert_image_starts_with(linux, data):
     assert digest == hashlib.md5(data).hexdigest()
 
 
+@contextmanager
+def from_second_address(link):
+    """Connections made in the block leave from `link.second_host`."""
+    route = link.guest, "dev", f"tap{link.number}", "src", link.second_host
+    ip("route", "add", *route)
+    try:
+        yield
+    finally:
+        ip("route", "del", *route)
+
+
 def take_refusal(linux):
     linux.run("until /busybox dmesg | grep -q 'Login negotiation failed'; do sleep 0.1; done", 20)
     assert [line for line in linux.take_kernel_errors() if not REFUSAL.search(line)] == []
 
 
-async def test_writes_of_any_size_reach_the_backing_file(linux, url_of):
+async def test_writes_of_any_size_reach_the_backing_file(linux, url_of, traffic):
     generator, expected = random.Random(0), bytearray(6 * MIB)
     writes = [(0, 3 * MIB + 512), (4090, 100), (4 * MIB, 8192), (4 * MIB + 8193, 70_001)]
     async with ulps.open_disk(url_of(f"/{OPEN}/0")) as disk:
@@ -71,6 +83,7 @@ async def test_writes_of_any_size_reach_the_backing_file(linux, url_of):
         linux.run(f"printf linux | dd of={IMAGE} bs=1 seek=510 conv=notrunc")
         expected[510:515] = b"linux"
         assert await disk.pread(len(expected) - 1, 1) == expected[1:]
+    traffic.check_full_packets()
 
 
 async def test_acl_takes_its_initiator_with_mutual_chap(linux, url_of):
@@ -95,13 +108,13 @@ async def test_acl_refuses_others(linux, url_of, name, account):
     take_refusal(linux)
 
 
-async def test_two_processes_keep_a_session_each(linux, url_of, tmp_path):
+async def test_two_processes_keep_a_session_each(linux, link, url_of, tmp_path):
     """They have one initiator name, so only their ISIDs keep one from replacing the other."""
     url, generator = url_of(f"/{OPEN}/0"), random.Random(2)
     theirs, ours = generator.randbytes(2 * MIB), bytearray()
     (tmp_path / "image").write_bytes(theirs)
     async with ulps.open_disk(url) as disk:
-        with ThreadPoolExecutor() as pool:
+        with from_second_address(link), ThreadPoolExecutor() as pool:
             copying = pool.submit(run_ulps, "cp", tmp_path / "image", url)
             while not copying.done():
                 ours = generator.randbytes(20_000)

@@ -15,6 +15,8 @@ OWNER, NEIGHBOUR = 4201, 4202
 URL = "nfs+rdma://127.0.0.1:20149/?device=iwarp"
 WORKLOAD_TIMEOUT = 400
 
+pytestmark = pytest.mark.xdist_group("unprivileged")  # they share a server and a mount
+
 
 def as_user(linux, uid, script, **options):
     become = f"setpriv --reuid {uid} --regid {uid} --clear-groups env HOME={HOME} TMPDIR=/dev/shm"
