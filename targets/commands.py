@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import click
 import trio
 
+import rdma
 from rdma.nurseries import open_background_nursery
 
+from .listening import DEFAULT_TRANSPORTS
 from .serving import serve_directory
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -30,7 +32,8 @@ def _server_options(*, default_ports: str, state: str) -> Callable[[Command], Co
             "--device",
             multiple=True,
             metavar="NAME",
-            help="Serve this RDMA device, or tcp.  [default: iwarp and tcp]",
+            help=f"Serve this RDMA device ({', '.join(rdma.device_names())}), or tcp.  "
+            f"[default: {' and '.join(DEFAULT_TRANSPORTS)}]",
         ),
         click.option(
             "--allow",

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import trio
 
 from rdma import Address
+from rdma.registry import DEFAULT_DEVICE
 from ulps.nfs.export import Export, Grant
 from ulps.nfs.server import NfsServer
 from ulps.rpc.service import Service
@@ -17,8 +18,9 @@ from ulps.rpc.tcp import serve_over_tcp
 
 from .access import AccessRules
 from .addresses import reachable_at, resolve_listening
+from .dispatching import TCP, Handlers
 from .files.tree import open_directory
-from .listening import DEFAULT_DEVICE, DEFAULT_TRANSPORTS, TCP, Endpoint, Handlers, open_listeners
+from .listening import DEFAULT_TRANSPORTS, Endpoint, open_listeners
 
 DEFAULT_HOST = "127.0.0.1"
 _NFS_TCP_PORT = 2049

@@ -23,7 +23,8 @@ from .disks.image import open_image
 from .disks.luns import check_geometry, make_unit
 from .disks.naming import default_target_name, identity_of, image_identity, normal_name
 from .disks.store import BackingStore
-from .listening import DEFAULT_TRANSPORTS, TCP, Endpoint, Handlers, open_listeners
+from .dispatching import TCP, Handlers
+from .listening import DEFAULT_TRANSPORTS, Endpoint, open_listeners
 from .serving import Server, as_list, guarded_addresses, urls_of
 from .sizes import parse_size
 

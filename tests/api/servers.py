@@ -8,8 +8,9 @@ from tests.support.transports import nfs_url
 from ulps.nfs.export import Export, Grant
 from ulps.nfs.server import NfsServer
 from ulps.targets.addresses import resolve_listening
+from ulps.targets.dispatching import Handlers
 from ulps.targets.files.tree import open_directory
-from ulps.targets.listening import Handlers, open_listeners
+from ulps.targets.listening import open_listeners
 
 
 def raises_errno(code):

@@ -11,7 +11,7 @@ from tests.daemon.tables import MEMORY, A, B, export, image, target
 from tests.support.commands import run_ulps
 from tests.support.namespaces import private_network
 from tests.support.requirements import require_root
-from tests.support.transports import TRANSPORTS, disk_url, nfs_url
+from tests.support.transports import RDMA_TRANSPORTS, TRANSPORTS, disk_url, nfs_url
 from ulps.targets.disks.image import open_image
 
 
@@ -147,10 +147,11 @@ async def test_a_failed_reload_changes_nothing(start_daemon, tmp_path):
         assert await files.listdir() == []
 
 
-async def test_a_transport_is_added_on_the_same_port(start_daemon):
+@pytest.mark.parametrize("transport", RDMA_TRANSPORTS)
+async def test_a_transport_is_added_on_the_same_port(start_daemon, transport):
     daemon = start_daemon(export("one"), nfs='listen = "127.0.0.1:0"\ndevice = "tcp"')
     assert daemon.reload(export("one")) == "reloaded"
-    async with ulps.open_filesystem(nfs_url("iwarp", daemon.address, "one")) as files:
+    async with ulps.open_filesystem(nfs_url(transport, daemon.address, "one")) as files:
         assert await files.listdir() == []
 
 

@@ -7,7 +7,7 @@ import trio
 
 import rdma
 from rdma import Address
-from ulps.targets import listening
+from ulps.targets import dispatching, listening
 
 
 async def echo(connection):
@@ -25,7 +25,7 @@ async def turn_down(request):
 @asynccontextmanager
 async def listener(transports=("iwarp", "tcp"), serve_request=turn_down):
     addresses = [[Address("127.0.0.1", 0)]]
-    handlers = listening.Handlers(echo, serve_request, unserved_stream=echo)
+    handlers = dispatching.Handlers(echo, serve_request, unserved_stream=echo)
     async with listening.open_listeners(addresses, transports, handlers) as endpoints:
         (address,) = {endpoint.address for endpoint in endpoints}
         yield address
@@ -106,7 +106,7 @@ async def test_start_that_resembles_a_greeting_reaches_the_stream_handler_whole(
 
 @pytest.mark.parametrize("start", [b"", b"MPA ID"])
 async def test_connection_that_shows_no_transport_is_closed(start, monkeypatch):
-    monkeypatch.setattr(listening, "GREETING_SECONDS", 0.05)
+    monkeypatch.setattr(dispatching, "GREETING_SECONDS", 0.05)
     async with listener() as address, await trio.open_tcp_stream(*address) as stream:
         assert await exchange(stream, start) == b""
 
@@ -123,7 +123,7 @@ async def test_fault_in_a_handler_ends_only_its_connection(caplog):
 
 
 async def test_connections_beyond_the_limit_are_closed(monkeypatch):
-    monkeypatch.setattr(listening, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(dispatching, "MAX_CONNECTIONS", 1)
     async with listener() as address, await trio.open_tcp_stream(*address) as first:
         assert await exchange(first, b"x") == b"x"
         async with await trio.open_tcp_stream(*address) as second:
