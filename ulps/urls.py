@@ -99,7 +99,7 @@ def parse_timeout(value: object) -> float:
 
 def parse_device(value: object) -> str:
     if not isinstance(value, str) or not value:
-        raise UrlError(f"bad device {value!r}; give a name such as iwarp, or auto")
+        raise UrlError(f"bad device {value!r}; give a device's name, or auto")
     return value
 
 
