@@ -3,7 +3,7 @@
 import ctypes
 import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 CLONE_NEWNS = 0x00020000
@@ -40,6 +40,23 @@ def private_network():
             yield
         finally:
             check(libc.setns(home.fileno(), CLONE_NEWNET))
+
+
+@contextmanager
+def linked_networks(near, far, mtu=1500):
+    """`private_network`, joined by `wire` to a second. Yield what runs a command in that one."""
+    with ExitStack() as stack:
+        with private_network():
+            other = stack.enter_context(open("/proc/thread-self/ns/net"))
+        stack.enter_context(private_network())
+        path = f"/proc/{os.getpid()}/fd/{other.fileno()}"
+        afar = "nsenter", f"--net={path}"
+        ip("link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", path)
+        for prefix, address in (((), near), (afar, far)):
+            # As on a real wire, each packet travels by itself.
+            script = f"address add {address}/24 dev wire\nlink set wire mtu {mtu} gso_max_segs 1 up"
+            subprocess.run([*prefix, "ip", "-batch", "-"], input=script, text=True, check=True)
+        yield afar
 
 
 def enter_private_mounts():
