@@ -3,6 +3,7 @@
 from .connections import connect, listen
 from .datagrams import DatagramQueuePair, Destination
 from .errors import PeerViolationError, RdmaError, RejectedError
+from .pcap.scope import capture
 from .registry import choose_device, device_names, open_device, register_device
 from .verbs import (
     Access,
@@ -51,6 +52,7 @@ __all__ = [
     "Status",
     "StreamDevice",
     "WorkCompletion",
+    "capture",
     "choose_device",
     "connect",
     "device_names",

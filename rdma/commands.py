@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable
 import click
 import trio
 
-from . import perf_client, perf_protocol
 from .connections import listen
 from .nurseries import open_background_nursery
-from .perf_server import serve_trials
+from .perf import client as perf_client
+from .perf.protocol import check_limits
+from .perf.server import serve_trials
 from .ping import DEFAULT_PORT, MAX_SIZE, answer_pings, send_pings
 from .registry import choose_device, open_device
 from .verbs import Listener
@@ -153,7 +154,7 @@ def perf(
         trio.run(_listen_until_stopped, device, host, port, serve_trials)
         return
     for size, depth in itertools.product(sizes, depths):
-        perf_protocol.check_limits(size, depth)
+        check_limits(size, depth)
     limit = {"count": count} if count else {"seconds": seconds or PERF_SECONDS}
     results: list[perf_client.Result] = []
 

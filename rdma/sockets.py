@@ -11,6 +11,7 @@ from typing import Any
 
 import trio
 
+from .pcap.scope import tap_stream
 from .verbs import Address
 
 logger = logging.getLogger(__name__)
@@ -125,7 +126,7 @@ async def _connect_from(source_port: int, address: Address) -> socket.socket:
     except BaseException:
         connection.close()
         raise
-    return connection
+    return tap_stream(connection, accepted=False)
 
 
 def listen_tcp(address: Address) -> socket.socket:
@@ -164,7 +165,7 @@ async def accept_tcp(listener: socket.socket) -> socket.socket:
                 raise
         else:
             tune_connection(connection)
-            return connection
+            return tap_stream(connection, accepted=True)
 
 
 def tune_connection(connection: socket.socket) -> None:
@@ -196,6 +197,11 @@ def _open_socket(address: Address) -> tuple[socket.socket, tuple[Any, ...]]:
     sock = socket.socket(family, socket.SOCK_STREAM)
     sock.setblocking(False)
     return sock, sockname
+
+
+def address_in_use(address: Address) -> OSError:
+    error = OSError(errno.EADDRINUSE, "Address already in use")
+    return explain_listen_error(error, str(address))
 
 
 def explain_listen_error(error: OSError, place: str) -> OSError:

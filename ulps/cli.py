@@ -1,5 +1,6 @@
 """The `ulps` command. Each package owns its subcommands, which load only when called."""
 
+import copy
 import errno
 import logging
 import os
@@ -8,7 +9,7 @@ import select
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -32,6 +33,35 @@ _COMMANDS = {
     "perf": ("rdma.commands:perf", "Measure RDMA latency and bandwidth between two hosts."),
 }
 _LOG_LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
+_PCAP = "ulps.pcap"
+
+
+def _note_pcap(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    if path is not None and context.meta.setdefault(_PCAP, path) != path:
+        raise click.UsageError("give --pcap only one file")
+
+
+_pcap_option = click.option(
+    "--pcap", metavar="FILE", callback=_note_pcap, expose_value=False,
+    help="Record this command's traffic, data included, for Wireshark.",
+)  # fmt: skip
+
+
+def _with_pcap(command: click.Command) -> click.Command:
+    """The capture starts once the arguments are parsed, so a typo spares an earlier one."""
+
+    @click.pass_context
+    def run(context: click.Context, /, **arguments: Any) -> None:
+        assert command.callback is not None
+        if _PCAP in context.meta:
+            from rdma import capture
+
+            context.with_resource(capture(context.meta[_PCAP]))
+        command.callback(**arguments)
+
+    extended = copy.copy(command)
+    extended.params, extended.callback = [*command.params], run
+    return _pcap_option(extended)
 
 
 class _LazyGroup(click.Group):
@@ -42,7 +72,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         command: click.Command = pkgutil.resolve_name(_COMMANDS[cmd_name][0])
-        return command
+        return _with_pcap(command)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -69,6 +99,7 @@ class _EscapingFormatter(logging.Formatter):
 )
 @click.version_option(package_name="ulps", message="ulps %(version)s")
 @click.option("-v", "--verbose", count=True, help="Log more to standard error; twice for detail.")
+@_pcap_option
 @click.pass_context
 def root(context: click.Context, verbose: int) -> None:
     """RDMA storage in user space: no RDMA hardware, kernel module or root."""

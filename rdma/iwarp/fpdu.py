@@ -5,6 +5,8 @@ It frames, checksums and copies. Whether a segment may be placed, and where, is 
 
 import os
 import socket
+from collections.abc import Callable
+from contextlib import suppress
 
 import google_crc32c
 
@@ -32,6 +34,20 @@ def _header_size(control: int) -> int:
     return TAGGED_HEADER.size if control & TAGGED else UNTAGGED_HEADER.size
 
 
+def frame_size(stream: memoryview) -> int:
+    """The size of the first FPDU, without markers; more than `stream` holds, if it cannot tell."""
+    return padded_size(int.from_bytes(stream[:LENGTH_SIZE])) + CRC_SIZE
+
+
+def _send(fd: int, data: bytearray, flags: int) -> int:
+    # Unlike os.write, send can decline SIGPIPE. The wrapper only borrows the descriptor.
+    borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
+    try:
+        return borrowed.send(data, flags)
+    finally:
+        borrowed.detach()
+
+
 class Transmitter:
     """Cuts messages into FPDUs and writes them. Between calls it refers to no one's buffers."""
 
@@ -40,6 +56,7 @@ class Transmitter:
     def __init__(self, crc: bool) -> None:
         self._crc = crc
         self._backlog = bytearray()
+        self.send: Callable[[int, bytearray, int], int] = _send
 
     def transmit(
         self, fd: int, messages: list[Message], progress: int, max_ulpdu: int
@@ -86,14 +103,8 @@ class Transmitter:
 
     def _flush(self, fd: int) -> bool:
         if self._backlog:
-            # Unlike os.write, send can decline SIGPIPE. The wrapper only borrows the descriptor.
-            borrowed = socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, fd)
-            try:
-                del self._backlog[: borrowed.send(self._backlog, self._send_flags)]
-            except BlockingIOError:
-                pass
-            finally:
-                borrowed.detach()
+            with suppress(BlockingIOError):
+                del self._backlog[: self.send(fd, self._backlog, self._send_flags)]
         return not self._backlog
 
 
@@ -103,6 +114,7 @@ class Receiver:
     def __init__(self, crc: bool) -> None:
         self._crc = crc
         self._unparsed = b""
+        self.read: Callable[[int, int], bytes] = os.read
         self._runs: list[tuple[bytes, list[memoryview]]] = []
 
     def receive(self, fd: int) -> tuple[list[Run], int]:
@@ -110,7 +122,7 @@ class Receiver:
         self._runs = []
         room = BATCH_SIZE - len(self._unparsed)
         try:
-            arrived = os.read(fd, room)
+            arrived = self.read(fd, room)
         except BlockingIOError:
             return [], wire.DRAINED
         if not arrived:
@@ -143,8 +155,7 @@ class Receiver:
         return self._runs[position][0]
 
     def _frame_size(self, stream: memoryview) -> int:
-        """The size on the wire of the first FPDU; more than `stream` holds, if it cannot tell."""
-        return padded_size(int.from_bytes(stream[:LENGTH_SIZE])) + CRC_SIZE
+        return frame_size(stream)
 
     def _unframe(self, frame: memoryview) -> memoryview | None:
         """Undo `Transmitter._frame`, or return None."""

@@ -9,6 +9,7 @@ from ..errors import RdmaError
 from ..sockets import address_of, tune_connection
 from ..verbs import Address
 from .mpa import FRAME_HEADER, MAX_INCOMING_PRIVATE_DATA, REPLY_KEY, Frame
+from .tapping import tap_handshake
 
 
 class Handshake:
@@ -17,6 +18,7 @@ class Handshake:
     def __init__(self, connection: socket.socket, timeout: float) -> None:
         self.connection = connection
         self._timeout = timeout
+        tap_handshake(connection)
         try:
             tune_connection(connection)
             self.local_address: Address = address_of(connection.getsockname())

@@ -10,20 +10,22 @@ from ..sockets import close_socket
 from ..software.loops import fastest
 from . import fpdu, markers, wire
 from .mpa import Terms
+from .tapping import tapped_loops
 
 LINGER = 5.0
 BATCHES_PER_SEGMENT_SIZE_CHECK = 16
 
 
+def _loops(terms: Terms) -> tuple[fpdu.Receiver, fpdu.Transmitter]:
+    receiver = markers.MarkedReceiver if terms.receives_markers else fastest(fpdu.Receiver)
+    transmitter = markers.MarkingTransmitter if terms.sends_markers else fastest(fpdu.Transmitter)
+    return receiver(terms.crc), transmitter(terms.crc)
+
+
 class Link:
     def __init__(self, connection: socket.socket, terms: Terms, max_fpdu: int | None) -> None:
         self.connection = connection
-        self.receiver: fpdu.Receiver = (
-            markers.MarkedReceiver if terms.receives_markers else fastest(fpdu.Receiver)
-        )(terms.crc)
-        self._transmitter: fpdu.Transmitter = (
-            markers.MarkingTransmitter if terms.sends_markers else fastest(fpdu.Transmitter)
-        )(terms.crc)
+        self.receiver, self._transmitter = tapped_loops(connection, terms) or _loops(terms)
         self.outbox: list[wire.Message] = []
         """Messages leave whole and in this order, so they never interleave."""
         self.blocked = False

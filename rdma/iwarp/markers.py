@@ -21,6 +21,13 @@ def _markers(stream_offset: int, size: int) -> Iterator[tuple[int, int]]:
         pointer, step = pointer + step, INTERVAL
 
 
+def frame_size(stream: memoryview, stream_offset: int) -> int:
+    """The size of the first FPDU, with markers; more than `stream` holds, if it cannot tell."""
+    start = 0 if stream_offset % INTERVAL else MARKER_SIZE
+    size = padded_size(int.from_bytes(stream[start : start + LENGTH_SIZE]))
+    return size + MARKER_SIZE * sum(1 for _ in _markers(stream_offset, size)) + CRC_SIZE
+
+
 class MarkingTransmitter(Transmitter):
     """A peer that wants markers places segments as they come, so each FPDU starts a segment."""
 
@@ -44,9 +51,7 @@ class MarkedReceiver(Receiver):
     _stream_offset = 0
 
     def _frame_size(self, stream: memoryview) -> int:
-        start = 0 if self._stream_offset % INTERVAL else MARKER_SIZE
-        size = padded_size(int.from_bytes(stream[start : start + LENGTH_SIZE]))
-        return size + MARKER_SIZE * sum(1 for _ in _markers(self._stream_offset, size)) + CRC_SIZE
+        return frame_size(stream, self._stream_offset)
 
     def _unframe(self, frame: memoryview) -> memoryview | None:
         pieces, taken = [], 0

@@ -2,7 +2,7 @@
 
 import socket
 
-from ..capture_streams import TappedStream
+from ..pcap.streams import TappedStream
 from . import fpdu, markers
 from .mpa import FRAME_HEADER, Terms
 
@@ -18,8 +18,12 @@ def _handshake_size(stream: memoryview, _: int) -> int:
     return FRAME_HEADER.size + FRAME_HEADER.parse(stream).private_length
 
 
-def tapped_loops(connection: TappedStream, terms: Terms) -> tuple[fpdu.Receiver, fpdu.Transmitter]:
-    """The Python loops, going through the socket's methods instead of its descriptor."""
+def tapped_loops(
+    connection: socket.socket, terms: Terms
+) -> tuple[fpdu.Receiver, fpdu.Transmitter] | None:
+    """If it is being recorded: the Python loops, using its methods instead of its descriptor."""
+    if not isinstance(connection, TappedStream):
+        return None
     connection.cut_frames(
         markers.frame_size if terms.sends_markers else _unmarked_size,
         markers.frame_size if terms.receives_markers else _unmarked_size,

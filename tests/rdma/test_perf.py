@@ -10,11 +10,11 @@ import pytest
 import trio
 
 import rdma
-from rdma import perf_protocol as protocol
 from rdma.nurseries import open_background_nursery
-from rdma.perf_client import STALL_TIMEOUT, Latencies, measure
-from rdma.perf_protocol import GRANT, MAGIC, SEND, TRIAL, VERSION, WRITE, Grant, Trial
-from rdma.perf_server import MAX_CLIENTS, serve_trials
+from rdma.perf import protocol
+from rdma.perf.client import STALL_TIMEOUT, Latencies, measure
+from rdma.perf.protocol import GRANT, MAGIC, SEND, TRIAL, VERSION, WRITE, Grant, Trial
+from rdma.perf.server import MAX_CLIENTS, serve_trials
 from tests.commands.running import complaint
 from tests.rdma.pinging import ping_server
 from tests.support.commands import ULPS, background, end, run_ulps

@@ -6,19 +6,19 @@ import socket
 import sys
 from collections.abc import Callable
 from ipaddress import ip_address
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 
 from ...nurseries import open_background_nursery
 from ...sockets import address_of, close_socket, socket_name
-from ...software.loops import fastest
 from ...verbs import Address
 from ..cm.route import Route
-from ..link import Path, Train
+from ..link import Path, Run, Train
 from ..port import Port
 from ..wire import MTUS
-from .datagrams import IP_PKTINFO, UDP_GRO, UDP_SEGMENT, Datagrams
+from .datagrams import IP_PKTINFO, UDP_GRO, UDP_SEGMENT
+from .tapping import socket_and_loop
 
 STANDARD_PORT = 4791
 BUFFER_SIZE = 4 << 20
@@ -66,10 +66,11 @@ class RoceSocket:
         on_unreachable: Callable[[Callable[[Path], bool]], None],
     ) -> None:
         family, name = socket_name(address)
-        self._socket = sock = socket.socket(family, socket.SOCK_DGRAM)
+        sock, loop = socket_and_loop(family, STANDARD_PORT)
+        self._socket = sock
         try:
             segments = _configure(sock, buffer_size)
-            sock.bind(name)
+            self._bind(name)
         except BaseException:
             sock.close()
             raise
@@ -80,10 +81,13 @@ class RoceSocket:
         self.address = address_of(sock.getsockname())
         self.is_standard = self.address.port == STANDARD_PORT
         self.buffer_size = sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
-        self.datagrams = fastest(Datagrams)(sock, port.counters, self._path_of, segments)
+        self.datagrams = loop(sock, port.counters, self._path_of, segments)
         self.users = 0
         self.is_open = True
         self.blocked = False
+
+    def _bind(self, name: tuple[Any, ...]) -> None:
+        self._socket.bind(name)
 
     def _path_of(self, local: bytes, remote: bytes, port: int, scope: int) -> RocePath:
         # A standard peer sends from any port, and listens on just the one.
@@ -117,11 +121,14 @@ class RoceSocket:
                 return
             runs, more = self.datagrams.receive()
             if runs:
-                self._port.deliver(runs, self.datagrams.place)
+                self._deliver(runs)
             elif not (turn or more):
                 self._read_errors()
             if not more:
                 return
+
+    def _deliver(self, runs: list[Run]) -> None:
+        self._port.deliver(runs, self.datagrams.place)
 
     def _read_errors(self) -> None:
         while self.is_open:

@@ -5,10 +5,21 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ...capture_file import CaptureFile
-from ...capture_packets import udp_packet
 from ...ip import Flow, packed
-from .datagrams import UDP_GRO, UDP_SEGMENT
+from ...pcap.file import CaptureFile
+from ...pcap.packets import udp_packet
+from ...pcap.scope import open_capture
+from ...software.loops import fastest
+from .datagrams import UDP_GRO, UDP_SEGMENT, Datagrams
+
+
+def socket_and_loop(
+    family: socket.AddressFamily, standard_port: int
+) -> tuple[socket.socket, type[Datagrams]]:
+    """Only the Python loop goes through a socket's methods, where packets are recorded."""
+    if file := open_capture():
+        return TappedDatagrams(family, file, standard_port), Datagrams
+    return socket.socket(family, socket.SOCK_DGRAM), fastest(Datagrams)
 
 
 class TappedDatagrams(socket.socket):
@@ -30,7 +41,8 @@ class TappedDatagrams(socket.socket):
         data = b"".join(buffers)
         count = super().sendmsg([data], *options)
         local, size = _read_control(control, slice(4, 8))
-        self._record(Flow(local, packed(name[0]), self._end[1], self._shown_port), data, size)
+        port = self.getsockname()[1]
+        self._record(Flow(local, packed(name[0]), port, self._shown_port), data, size)
         return count
 
     def recvmsg(self, size: int, control_size: int = 0, flags: int = 0, /) -> Any:

@@ -14,9 +14,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .capture_file import CaptureFile
+    from .file import CaptureFile
 
-current_capture: ContextVar[CaptureFile | None] = ContextVar("capture", default=None)
+_current: ContextVar[CaptureFile | None] = ContextVar("capture", default=None)
 
 
 @contextmanager
@@ -26,22 +26,28 @@ def capture(path: str | os.PathLike[str]) -> Iterator[None]:
     Raises `OSError` if the file cannot be created. A later failure to write is logged, and ends
     only the capture.
     """
-    from .capture_file import CaptureFile
+    from .file import CaptureFile
 
     with closing(CaptureFile(path)) as file:
-        token = current_capture.set(file)
+        token = _current.set(file)
         try:
             yield
         finally:
-            current_capture.reset(token)
+            _current.reset(token)
+
+
+def open_capture() -> CaptureFile | None:
+    """Where a socket that is made now should record its traffic."""
+    file = _current.get()
+    return file if file and file.is_open else None
 
 
 def tap_stream(connection: socket.socket, *, accepted: bool) -> socket.socket:
     """Return the socket to use from now on in place of a new TCP connection."""
-    file = current_capture.get()
-    if file is None or not file.is_open:
+    file = open_capture()
+    if file is None:
         return connection
-    from .capture_streams import TappedStream
+    from .streams import TappedStream
 
     try:
         return TappedStream(connection, file, accepted=accepted)

@@ -9,8 +9,8 @@ from typing import Annotated, NamedTuple
 
 from construct import Bytes, Int8ub, Int16ub, Int32ub, Int64ub
 
-from .layout import Layout
-from .verbs import Buffer, CompletionQueue, ProtectionDomain, QueuePair
+from ..layout import Layout
+from ..verbs import Buffer, CompletionQueue, ProtectionDomain, QueuePair
 
 MAGIC = b"ulpsperf"
 VERSION = 1

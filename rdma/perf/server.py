@@ -5,10 +5,10 @@ from contextlib import closing
 
 import trio
 
-from . import perf_protocol as protocol
-from .nurseries import open_background_nursery
-from .perf_protocol import GRANT, MAGIC, READ, SEND, TRIAL, VERSION, WRITE, Grant, Trial
-from .verbs import Access, ConnectionRequest, Listener, QueuePairState, Status, WorkCompletion
+from ..nurseries import open_background_nursery
+from ..verbs import Access, ConnectionRequest, Listener, QueuePairState, Status, WorkCompletion
+from . import protocol
+from .protocol import GRANT, MAGIC, READ, SEND, TRIAL, VERSION, WRITE, Grant, Trial
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Annotated, NamedTuple
 
 from construct import Int8ub, Int16ub, Int32ub, Nibble, Padding
 
-from .ip import DONT_FRAGMENT, IPV4, IPV6, UDP, Flow, Ipv4, Ipv6, Udp
-from .layout import Layout
+from ..ip import DONT_FRAGMENT, IPV4, IPV6, UDP, Flow, Ipv4, Ipv6, Udp
+from ..layout import Layout
 
 FIN, SYN, RST, PSH, ACK = 1, 2, 4, 8, 16
 

@@ -5,11 +5,11 @@ import socket
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from .capture_file import CaptureFile
-from .capture_packets import ACK, FIN, MAX_SEGMENT, PSH, RST, SYN, tcp_packet
-from .ip import Flow, packed
-from .sockets import address_of
-from .software.buffers import gather
+from ..ip import Flow, packed
+from ..sockets import address_of
+from ..software.buffers import gather
+from .file import CaptureFile
+from .packets import ACK, FIN, MAX_SEGMENT, PSH, RST, SYN, tcp_packet
 
 Measure: TypeAlias = Callable[[memoryview, int], int]
 """Takes bytes that begin a frame, and their offset in the stream. Returns the frame's size, or

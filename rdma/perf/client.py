@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import trio
 
-from . import perf_protocol as protocol
-from .connections import connect
-from .errors import PeerViolationError, RdmaError
-from .perf_protocol import GRANT, MAGIC, READ, SEND, TRIAL, VERSION, WRITE, Grant, Trial
-from .verbs import Device, ProtectionDomain, Status, WorkCompletion
+from ..connections import connect
+from ..errors import PeerViolationError, RdmaError
+from ..verbs import Device, ProtectionDomain, Status, WorkCompletion
+from . import protocol
+from .protocol import GRANT, MAGIC, READ, SEND, TRIAL, VERSION, WRITE, Grant, Trial
 
 OPERATIONS = {"send": SEND, "write": WRITE, "read": READ}
 PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import logging
 import os
 import stat
@@ -10,7 +11,7 @@ from typing import Annotated, NamedTuple
 
 from construct import Int16ub, Int32ub, Padding
 
-from .layout import Layout
+from ..layout import Layout
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,16 @@ _FILE_HEADER = Layout(_FileHeader).build(_FileHeader(_MAGIC, 2, 4, _SNAP_LENGTH,
 _RECORD_HEADER = Layout(_RecordHeader)
 
 
+def _open(path: str | os.PathLike[str]) -> tuple[int, bool]:
+    """The descriptor, and whether the file was there already."""
+    try:
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, _PRIVATE), False
+    except FileExistsError:
+        return os.open(path, os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY), True
+
+
 class CaptureFile:
-    """Nothing is buffered, so the file is whole however the process ends, and across a fork."""
+    """Nothing is buffered, so the file is readable however the process ends, and across a fork."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._name = os.fspath(path)
@@ -49,10 +58,9 @@ class CaptureFile:
         """The sockets being recorded, so that traffic between two of them is written once."""
         try:
             with contextlib.ExitStack() as on_failure:
-                # A pipe that is not being read must not hold the traffic up.
-                self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, _PRIVATE)
+                self._fd, existed = _open(path)
                 on_failure.callback(os.close, self._fd)
-                self._empty()
+                self._empty(existed)
                 self._append(_FILE_HEADER)
                 on_failure.pop_all()
         except OSError as error:
@@ -60,15 +68,19 @@ class CaptureFile:
             raise OSError(error.errno, message) from None
         self.is_open = True
 
-    def _empty(self) -> None:
+    def _empty(self, existed: bool) -> None:
+        """`ulps target --pcap a.img b.img` must not cost anyone a disk."""
         status = os.fstat(self._fd)
         if not stat.S_ISREG(status.st_mode):
-            return
-        # `ulps target --pcap a.img b.img` must not cost anyone a disk.
-        if status.st_size:
-            with open(self._name, "rb") as existing:
-                if existing.read(len(_FILE_HEADER)) != _FILE_HEADER:
-                    raise OSError(errno.EEXIST, "it exists and is not an earlier capture")
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        if os.pread(self._fd, len(_FILE_HEADER), 0) not in (b"", _FILE_HEADER):
+            raise OSError(errno.EEXIST, "it exists and is not an earlier capture")
+        if existed and status.st_uid != os.geteuid():
+            raise OSError(errno.EPERM, "it belongs to another user, who could read it")
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(errno.EBUSY, "another program is using it") from None
         if stat.S_IMODE(status.st_mode) != _PRIVATE:
             os.fchmod(self._fd, _PRIVATE)
         os.ftruncate(self._fd, 0)

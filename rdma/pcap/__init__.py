@@ -1,0 +1,1 @@
+"""Records this process's own traffic in a file that Wireshark reads."""
