@@ -67,6 +67,20 @@ class IbDevice(SoftwareDevice):
             self._listeners.refuse_unanswered()
             self.port.flush()
 
+    def expects(self, message: wire.Message, host: str) -> bool:
+        """Whether a message that came to `host` is for a service or a connection of ours."""
+        if isinstance(message, wire.Request):
+            port = message.service - wire.TCP_SERVICES
+            return wire.find_service(self._listeners.by_address, host, port) is not None
+        if isinstance(message, wire.ServiceRequest):
+            port = message.service - wire.UDP_SERVICES
+            return wire.find_service(self.directory.by_address, host, port) is not None
+        if isinstance(message, wire.Rejection) and not message.remote_id:
+            return any(
+                ours.remote_id == message.local_id for ours in self._listeners.known.values()
+            )
+        return message.remote_id in self.manager.connections
+
     def counters(self) -> dict[str, int]:
         return dict(+self.port.counters)
 

@@ -54,6 +54,9 @@ class Port:
         """The endpoint still gets any turn that it has asked for."""
         del self._endpoints[number]
 
+    def has(self, number: int) -> bool:
+        return number in self._endpoints
+
     def wake(self, endpoint: Endpoint) -> None:
         """Have the endpoint's `transmit` called soon."""
         self._ready[endpoint] = None

@@ -14,6 +14,7 @@ from ..device import IbDevice
 from ..link import Path
 from ..wire import MTUS
 from .outlet import RoceOutlet
+from .sharing import StandardSocket
 from .sockets import (
     BUFFER_SIZE,
     STANDARD_PORT,
@@ -83,7 +84,11 @@ class RoceDevice(IbDevice):
             sock = self._sockets.get(everywhere)
         if sock is None:
             self.check_open()
-            sock = RoceSocket(address, self.port, self.options.buffer_size, self.manager.lose_path)
+            room = self.options.buffer_size
+            if address.port == STANDARD_PORT:
+                sock = StandardSocket(address, self, room)
+            else:
+                sock = RoceSocket(address, self.port, room, self.manager.lose_path)
             self._sockets[sock.address] = sock
             self.start_task(sock.run)
         return sock

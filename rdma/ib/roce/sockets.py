@@ -5,6 +5,7 @@ import errno
 import socket
 import sys
 from collections.abc import Callable
+from functools import partial
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ..cm.route import Route
 from ..link import Path, Run, Train
 from ..port import Port
 from ..wire import MTUS
-from .datagrams import IP_PKTINFO, UDP_GRO, UDP_SEGMENT
+from .datagrams import IP_PKTINFO, UDP_GRO, UDP_SEGMENT, Datagrams
 from .tapping import socket_and_loop
 
 STANDARD_PORT = 4791
@@ -37,6 +38,8 @@ _RECEIVE_ERRORS = {socket.AF_INET: 11, socket.AF_INET6: 25}
 _LEVEL = {socket.AF_INET: socket.IPPROTO_IP, socket.AF_INET6: socket.IPPROTO_IPV6}
 _PMTUDISC_DO = 2
 _UDP_NO_CHECK6_RX = 102
+
+_Deliver = Callable[[list[Run]], None]
 
 
 class RocePath(NamedTuple):
@@ -69,7 +72,7 @@ class RoceSocket:
         sock, loop = socket_and_loop(family, STANDARD_PORT)
         self._socket = sock
         try:
-            segments = _configure(sock, buffer_size)
+            segments = configure(sock, buffer_size)
             self._bind(name)
         except BaseException:
             sock.close()
@@ -82,6 +85,9 @@ class RoceSocket:
         self.is_standard = self.address.port == STANDARD_PORT
         self.buffer_size = sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF)
         self.datagrams = loop(sock, port.counters, self._path_of, segments)
+        self._asked_size = buffer_size
+        self._lanes: set[socket.socket] = set()
+        self._own_buffer_is_taken = False
         self.users = 0
         self.is_open = True
         self.blocked = False
@@ -105,38 +111,83 @@ class RoceSocket:
     def close(self) -> None:
         self.is_open = self.blocked = False
         self._scope.cancel()
-        close_socket(self._socket)
+        for sock in (self._socket, *self._lanes):
+            close_socket(sock)
+
+    def reserve_buffer(self, path: RocePath) -> Callable[[], None]:
+        """Find a connection a buffer of its own, and return what gives that back.
+
+        Peers know nothing of each other, so together they would overrun a shared one. The first
+        gets this socket's. Each other gets a *lane*: a socket on the same port that only receives,
+        and is connected, so that the kernel hands it that peer's packets.
+        """
+        if self.is_standard:  # its peers send from any port, and at a pace of their own
+            return lambda: None
+        if not self._own_buffer_is_taken:
+            self._own_buffer_is_taken = True
+            return partial(setattr, self, "_own_buffer_is_taken", False)
+        try:
+            lane, datagrams = self._open_lane(path)
+        except OSError:  # the peer shares after all, and repeats what is dropped
+            self._port.counters["shared_buffers"] += 1
+            return lambda: None
+        self._lanes.add(lane)
+        deliver = partial(self._port.deliver, place=datagrams.place)
+        self._nursery.start_soon(self._listen, lane, datagrams, deliver)
+        return partial(self._close_lane, lane)
+
+    def _open_lane(self, path: RocePath) -> tuple[socket.socket, Datagrams]:
+        lane, loop = socket_and_loop(self._socket.family, STANDARD_PORT)
+        scope = (0, path.scope) if lane.family == socket.AF_INET6 else ()
+        try:
+            configure(lane, self._asked_size)
+            # Only a program of the same user that also asks to share can join them.
+            for sock in (self._socket, lane):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            # Past any tap, for which the address stays the first socket's.
+            socket.socket.bind(lane, (host_of(path.local, 0), self.address.port, *scope))
+            lane.connect((host_of(path.remote, 0), path.port, *scope))
+        except BaseException:
+            lane.close()
+            raise
+        return lane, loop(lane, self._port.counters, self._path_of, False)
+
+    def _close_lane(self, lane: socket.socket) -> None:
+        self._lanes.discard(lane)
+        close_socket(lane)
 
     async def run(self) -> None:
-        with self._scope, contextlib.suppress(trio.ClosedResourceError):
-            async with open_background_nursery() as nursery:
-                nursery.start_soon(self._relieve_congestion)
-                while self.is_open:
-                    await trio.lowlevel.wait_readable(self._socket)
-                    self._receive()
+        with self._scope:
+            async with open_background_nursery() as self._nursery:
+                self._nursery.start_soon(self._relieve_congestion)
+                await self._listen(self._socket, self.datagrams, self._deliver)
 
-    def _receive(self) -> None:
+    async def _listen(self, sock: socket.socket, datagrams: Datagrams, deliver: _Deliver) -> None:
+        with contextlib.suppress(trio.ClosedResourceError):
+            while sock.fileno() != -1:
+                await trio.lowlevel.wait_readable(sock)
+                self._receive(sock, datagrams, deliver)
+
+    def _receive(self, sock: socket.socket, datagrams: Datagrams, deliver: _Deliver) -> None:
         for turn in range(BATCHES_PER_TURN):
-            if not self.is_open:
-                return
-            runs, more = self.datagrams.receive()
+            runs, more = datagrams.receive()
             if runs:
-                self._deliver(runs)
+                deliver(runs)
             elif not (turn or more):
-                self._read_errors()
+                self._read_errors(sock)
             if not more:
                 return
 
     def _deliver(self, runs: list[Run]) -> None:
         self._port.deliver(runs, self.datagrams.place)
 
-    def _read_errors(self) -> None:
-        while self.is_open:
+    def _read_errors(self, sock: socket.socket) -> None:
+        while True:
             try:
-                _, control, _, name = self._socket.recvmsg(0, 256, socket.MSG_ERRQUEUE)
-            except OSError:
+                _, control, _, name = sock.recvmsg(0, 256, socket.MSG_ERRQUEUE)
+            except OSError:  # none is left, or the socket is closed
                 return
-            own = (_LEVEL[self._socket.family], _RECEIVE_ERRORS[self._socket.family])
+            own = (_LEVEL[sock.family], _RECEIVE_ERRORS[sock.family])
             codes = [value[:4] for *kind, value in control if tuple(kind) == own]
             if errno.ECONNREFUSED.to_bytes(4, sys.byteorder) in codes:
                 self._report_closed_port(address_of(name))
@@ -162,7 +213,7 @@ class RoceSocket:
                     callback()
 
 
-def _configure(sock: socket.socket, buffer_size: int) -> bool:
+def configure(sock: socket.socket, buffer_size: int) -> bool:
     """Return whether the kernel can segment."""
     level = _LEVEL[sock.family]
     sock.setblocking(False)
@@ -214,14 +265,20 @@ class RoceRoute(Route):
         self.local_address = Address(host_of(path.local, path.scope), via.address.port)
         self.peer_host = host_of(path.remote, path.scope)
         self.buffer_kib = 0 if via.is_standard else via.buffer_size >> 10
+        self._give_back: Callable[[], None] | None = None
 
     def window(self, mtu: int, peer_buffer_kib: int) -> int:
+        """Also reserves the buffer that it counts on."""
+        self._give_back = self._give_back or self.path.via.reserve_buffer(self.path)
         room, most = self.path.via.buffer_size, STANDARD_WINDOW
         if peer_buffer_kib and not self.path.via.is_standard:
             room, most = min(room, peer_buffer_kib << 10), MAX_WINDOW
+        room -= room // 4  # what UDP may go on charging for packets that were read
         # The kernel charges a packet at up to twice its size, and its bookkeeping. A socket
         # takes two windows: the peer's requests, and the responses to our Reads.
         return max(2, min(most, room // 2 // (2 * mtu + 1024)))
 
     def close(self) -> None:
+        if self._give_back is not None:
+            self._give_back()
         self._release(self.path.via)
