@@ -1,5 +1,6 @@
 """An NFS client at the level of handles, in whichever version the server speaks."""
 
+import errno
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,9 +20,11 @@ from .model import (
     Stability,
     Usage,
     Written,
+    XattrMode,
 )
 
 DEFAULT_TIMEOUT = 60.0
+VERSIONS = ("4.2", "4.1", "3")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,8 @@ class Source:
     """Absolute. It may go below the export."""
     device: str
     """An RDMA device's name, `auto`, or `tcp`."""
+    versions: tuple[str, ...] = VERSIONS
+    """Those to try, in order."""
     mount_port: int | None = None
     timeout: float = DEFAULT_TIMEOUT
     """Seconds without any answer from the server before calls fail. May be `math.inf`."""
@@ -54,6 +59,33 @@ class Page(NamedTuple):
     directory: Attributes | None
 
 
+class Locks(ABC):
+    """One owner's byte-range locks on one file. They merge and split as POSIX locks do.
+
+    A length of 0 reaches the end of the file, however it grows. Once the server has dropped the
+    locks, every method but `release` fails with ENOLCK, and so do the client's writes to the file
+    until `release` is called.
+    """
+
+    @abstractmethod
+    async def lock(self, offset: int, length: int, *, exclusive: bool) -> None:
+        """Fail with EAGAIN if another owner's lock is in the way."""
+
+    @abstractmethod
+    async def unlock(self, offset: int, length: int) -> None: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Fail if the locks are known to be lost."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give up every lock, in the background. `released` waits for that."""
+
+    @abstractmethod
+    async def released(self) -> None: ...
+
+
 class Client(ABC):
     """One export, for any number of tasks.
 
@@ -65,6 +97,8 @@ class Client(ABC):
     export_path: bytes
     """The server's path of `root`: the leading components of `Source.path`."""
     limits: Limits
+    version: str
+    """One of `VERSIONS`."""
 
     @abstractmethod
     async def getattr(self, who: Credentials, handle: Handle) -> Attributes: ...
@@ -157,3 +191,34 @@ class Client(ABC):
 
     @abstractmethod
     async def usage(self, who: Credentials, handle: Handle) -> Usage: ...
+
+    # The rest fail with EOPNOTSUPP where the version or the server lacks them.
+
+    def locks(self, who: Credentials, handle: Handle, *, reads: bool, writes: bool) -> Locks:
+        """A new owner, for a file that is open in this way."""
+        raise self._lacking("byte-range locks", "4.1")
+
+    async def copy(
+        self, who: Credentials, source: Handle, offset: int, to: Handle, to_offset: int, length: int
+    ) -> int:
+        """Have the server copy up to `length` bytes to stable storage. 0 tells of the end."""
+        raise self._lacking("copies within the server", "4.2")
+
+    async def getxattr(self, who: Credentials, handle: Handle, name: bytes) -> bytes:
+        """Here and below, names are those of the `user.` namespace, without that prefix."""
+        raise self._lacking("extended attributes", "4.2")
+
+    async def setxattr(
+        self, who: Credentials, handle: Handle, name: bytes, value: bytes, mode: XattrMode
+    ) -> Change:
+        raise self._lacking("extended attributes", "4.2")
+
+    async def listxattr(self, who: Credentials, handle: Handle) -> list[bytes]:
+        raise self._lacking("extended attributes", "4.2")
+
+    async def removexattr(self, who: Credentials, handle: Handle, name: bytes) -> Change:
+        raise self._lacking("extended attributes", "4.2")
+
+    def _lacking(self, feature: str, needed: str) -> OSError:
+        message = f"{feature} need NFS version {needed}, and this connection speaks {self.version}"
+        return OSError(errno.EOPNOTSUPP, message)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 
 from ..rpc.credentials import Credentials
+from .errors import Status, error_for
 from .model import (
     Attributes,
     Change,
@@ -20,6 +21,7 @@ from .model import (
     Stability,
     Usage,
     Written,
+    XattrMode,
 )
 
 HANDLE_PREFIX_SIZE = 8
@@ -38,6 +40,7 @@ class FileTree(ABC):
     limits: Limits
     starts_inline = False
     """True promises that the methods follow the rule of `ulps.inline`."""
+    has_xattrs = False
 
     @abstractmethod
     async def getattr(self, handle: Handle) -> Attributes: ...
@@ -141,6 +144,40 @@ class FileTree(ABC):
 
     @abstractmethod
     async def usage(self, handle: Handle) -> Usage: ...
+
+    # The rest serve version 4.2, and a tree may leave them out.
+
+    async def seek(self, who: Credentials, handle: Handle, offset: int, *, hole: bool) -> int:
+        """Where the next hole or data begins. Fails with ENXIO as `lseek` does."""
+        raise error_for(Status.NOTSUPP)
+
+    async def allocate(self, who: Credentials, handle: Handle, offset: int, length: int) -> None:
+        """Reserve space. This and `deallocate` are stable when they return."""
+        raise error_for(Status.NOTSUPP)
+
+    async def deallocate(self, who: Credentials, handle: Handle, offset: int, length: int) -> None:
+        raise error_for(Status.NOTSUPP)
+
+    async def copy(
+        self, who: Credentials, source: Handle, offset: int, to: Handle, to_offset: int, length: int
+    ) -> Written:
+        """Copy up to `length` bytes, as a write would put them."""
+        raise error_for(Status.NOTSUPP)
+
+    async def getxattr(self, who: Credentials, handle: Handle, name: bytes) -> bytes:
+        """Here and below, names are those of the `user.` namespace, without that prefix."""
+        raise error_for(Status.NOTSUPP)
+
+    async def setxattr(
+        self, who: Credentials, handle: Handle, name: bytes, value: bytes, mode: XattrMode
+    ) -> Change:
+        raise error_for(Status.NOTSUPP)
+
+    async def listxattr(self, who: Credentials, handle: Handle) -> list[bytes]:
+        raise error_for(Status.NOTSUPP)
+
+    async def removexattr(self, who: Credentials, handle: Handle, name: bytes) -> Change:
+        raise error_for(Status.NOTSUPP)
 
 
 @dataclass(frozen=True)

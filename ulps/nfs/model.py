@@ -8,6 +8,7 @@ Handle: TypeAlias = bytes
 
 MAX_HANDLE = 64
 MAX_TRANSFER = 1 << 20
+MAX_XATTR = 64 << 10
 
 
 class FileType(enum.IntEnum):
@@ -41,6 +42,14 @@ class CreateMode(enum.IntEnum):
     UNCHECKED = 0
     GUARDED = 1
     EXCLUSIVE = 2
+
+
+class XattrMode(enum.IntEnum):
+    """The values are both those of RFC 8276 and the flags of `os.setxattr`."""
+
+    EITHER = 0
+    CREATE = 1
+    REPLACE = 2
 
 
 class _Now(enum.Enum):

@@ -25,13 +25,13 @@ def _squash(who: Credentials, forbidden: tuple[int, ...]) -> Credentials:
 
 class Visitor:
     def __init__(self, exports: Sequence[Export], host: str) -> None:
-        self._host = host
+        self.host = host
         self._last_caller: tuple[Credentials, Grant, Credentials] | None = None
         self.see(exports)
 
     def see(self, exports: Sequence[Export]) -> None:
         """From the next call on, `exports` and their rules apply."""
-        address = ip_address(self._host)
+        address = ip_address(self.host)
         self.exports = exports
         self._terms = {
             export.tree.root[:HANDLE_PREFIX_SIZE]: (export.tree, export.grant(address))
@@ -43,6 +43,17 @@ class Visitor:
         terms = self._terms.get(handle[:HANDLE_PREFIX_SIZE])
         return terms[1] if terms else None
 
+    def check_welcome(self) -> None:
+        """A client that may use no export gets no state either."""
+        if not any(grant for _, grant in self._terms.values()):
+            raise self._denial()
+
+    def _denial(self) -> OSError:
+        if not self._denial_logged:
+            self._denial_logged = True
+            log.info("refusing calls from %s, which the export does not allow", self.host)
+        return error_for(Status.ACCES)
+
     def enter(
         self, handle: Handle, who: Credentials, *, to_change: bool = False
     ) -> tuple[FileTree, Credentials]:
@@ -52,10 +63,7 @@ class Visitor:
             raise error_for(Status.STALE)
         tree, grant = terms
         if grant is None:
-            if not self._denial_logged:
-                self._denial_logged = True
-                log.info("refusing calls from %s, which the export does not allow", self._host)
-            raise error_for(Status.ACCES)
+            raise self._denial()
         if to_change and grant.read_only:
             raise error_for(Status.ROFS)
         last = self._last_caller

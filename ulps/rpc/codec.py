@@ -39,6 +39,18 @@ class Message(bytearray):
         else:
             self.payload, self.position = data, len(self)
 
+    def append_message(self, other: "Message") -> None:
+        """`self` must have no payload yet."""
+        if other.position:
+            self.payload, self.position = other.payload, len(self) + other.position
+        self.extend(other)
+
+    def cut(self, size: int) -> None:
+        """Go back to when the length was `size`."""
+        del self[size:]
+        if self.position > size:
+            self.payload, self.position = b"", 0
+
     def pieces(self) -> list[Buffer]:
         """The whole message, in order, without copying the payload."""
         if not self.payload:
@@ -307,4 +319,13 @@ class _EncoderSource(_Source):
         self.limit(f"len({value})", limit)
 
 
+class _Verbatim(Codec[Any]):
+    """For a handler that does its own XDR: it takes a view, and returns a `Message`."""
+
+    def __init__(self) -> None:
+        self.decode = lambda view, at=0, placed=None: (view[at:], len(view))
+        self.encode = lambda value, out: out.append_message(value)
+
+
+VERBATIM: Codec[Any] = _Verbatim()
 WORD: Codec[int] = Codec(cs.Int32ub)

@@ -86,6 +86,10 @@ class Request:
 Handler: TypeAlias = Callable[[Request, Any], Awaitable[Any]]
 
 
+async def do_nothing(request: Request, _: object) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Program:
     handlers: Mapping[Procedure[Any, Any], Handler]

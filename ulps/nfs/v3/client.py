@@ -42,6 +42,8 @@ def _place(directory: Handle, name: bytes) -> wire.Place:
 
 
 class V3Client(Client):
+    version = "3"
+
     def __init__(self, rpc: RpcClient, root: Handle, export_path: bytes, timeout: float) -> None:
         self._rpc = rpc
         self._timeout = timeout

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...rpc.messages import AUTH_SYS, Procedure
-from ...rpc.service import Program, Request
+from ...rpc.service import Program, Request, do_nothing
 from ..errors import Status, error_for, status_of
 from ..model import FileType
 from ..visitor import Visitor
@@ -46,10 +46,6 @@ async def _exports(request: Request, _: None) -> list[wire.ExportRecord]:
 
 async def _mounts(request: Request, _: None) -> list[wire.MountRecord]:
     return []
-
-
-async def do_nothing(request: Request, _: object) -> None:
-    return None
 
 
 def _refusal(procedure: Procedure[Any, Any], error: OSError) -> tuple[int, None]:

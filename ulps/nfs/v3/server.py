@@ -5,7 +5,7 @@ from typing import Any
 
 from ...rpc.credentials import Credentials
 from ...rpc.messages import Procedure
-from ...rpc.service import Handler, Program, Request
+from ...rpc.service import Handler, Program, Request, do_nothing
 from ...rpc.xdr import padding
 from ..errors import Status, error_for, status_of
 from ..export import HANDLE_PREFIX_SIZE, FileTree
@@ -24,7 +24,6 @@ from ..model import (
 )
 from ..visitor import Visitor
 from . import wire
-from .mount_server import do_nothing
 from .wire import Reply
 
 OK = Status.OK.value

@@ -1,0 +1,1 @@
+"""The NFS version 4 client."""

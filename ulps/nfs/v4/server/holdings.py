@@ -1,0 +1,151 @@
+"""The opens and locks that clients hold, by state ID and by file (RFC 8881, section 9)."""
+
+import logging
+import secrets
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from ...errors import Status, error_for
+from ...model import Handle
+from ..ranges import Range
+from ..wire.basics import StateId
+from . import limits
+
+if TYPE_CHECKING:
+    from .clients import Client
+
+log = logging.getLogger(__name__)
+
+
+class Holding:
+    __slots__ = ("client", "handle", "id", "owner")
+
+    def __init__(self, client: "Client", handle: Handle, owner: bytes) -> None:
+        self.client, self.handle, self.owner = client, handle, owner
+        self.id = StateId(0, secrets.token_bytes(12))
+
+    def advance(self) -> StateId:
+        self.id = StateId(self.id.sequence % 0xFFFFFFFF + 1, self.id.other)
+        return self.id
+
+
+class Open(Holding):
+    __slots__ = ("access", "deny", "lockers")
+
+    def __init__(self, client: "Client", handle: Handle, owner: bytes) -> None:
+        super().__init__(client, handle, owner)
+        self.access = self.deny = 0
+        self.lockers: dict[bytes, Locker] = {}
+
+
+class Locker(Holding):
+    __slots__ = ("opened", "ranges")
+
+    def __init__(self, opened: Open, owner: bytes) -> None:
+        super().__init__(opened.client, opened.handle, owner)
+        self.opened = opened
+        self.ranges: list[Range] = []
+
+
+class Holdings:
+    def __init__(self, evict: Callable[["Client"], None]) -> None:
+        self._evict = evict
+        self._opens: dict[Handle, dict[tuple[Client, bytes], Open]] = {}
+        self._total = 0
+        self.denying: set[Open] = set()
+
+    def find_open(self, client: "Client", handle: Handle, owner: bytes) -> Open | None:
+        return self._opens.get(handle, {}).get((client, owner))
+
+    def check_room(self, client: "Client") -> None:
+        if len(client.states) >= limits.MAX_STATES or self._total >= limits.MAX_TOTAL_STATES:
+            raise _full(client)
+
+    def add_open(self, client: "Client", handle: Handle, owner: bytes) -> Open:
+        new = Open(client, handle, owner)
+        self._add(new)
+        self._opens.setdefault(handle, {})[client, owner] = new
+        return new
+
+    def add_locker(self, opened: Open, owner: bytes) -> Locker:
+        new = Locker(opened, owner)
+        self._add(new)
+        opened.lockers[owner] = new
+        return new
+
+    def _add(self, holding: Open | Locker) -> None:
+        self.check_room(holding.client)
+        holding.client.states[holding.id.other] = holding
+        self._total += 1
+
+    def set_shares(self, opened: Open, access: int, deny: int) -> None:
+        opened.access, opened.deny = access, deny
+        (self.denying.add if deny else self.denying.discard)(opened)
+
+    def set_ranges(self, locker: Locker, ranges: list[Range]) -> None:
+        client, growth = locker.client, len(ranges) - len(locker.ranges)
+        if growth > 0 and (
+            client.ranges >= limits.MAX_RANGES or self._total >= limits.MAX_TOTAL_STATES
+        ):
+            raise _full(client)
+        locker.ranges = ranges
+        client.ranges += growth
+        self._total += growth
+
+    def remove(self, holding: Open | Locker) -> None:
+        if isinstance(holding, Locker):
+            self.set_ranges(holding, [])
+            del holding.opened.lockers[holding.owner]
+        else:
+            for locker in list(holding.lockers.values()):
+                self.remove(locker)
+            self.denying.discard(holding)
+            opens = self._opens[holding.handle]
+            del opens[holding.client, holding.owner]
+            if not opens:
+                del self._opens[holding.handle]
+        del holding.client.states[holding.id.other]
+        self._total -= 1
+
+    def remove_all(self, client: "Client") -> None:
+        for holding in list(client.states.values()):
+            if isinstance(holding, Open):
+                self.remove(holding)
+
+    def shares_conflict(self, handle: Handle, access: int, deny: int, own: Open | None) -> bool:
+        if not deny and not self.denying:
+            return False
+        return any(
+            other is not own
+            and (other.deny & access or other.access & deny)
+            and self._stands(other)
+            for other in list(self._opens.get(handle, {}).values())
+        )
+
+    def lock_conflict(
+        self, handle: Handle, wanted: Range, client: "Client", owner: bytes
+    ) -> tuple[Locker, Range] | None:
+        for locker in list(self.lockers_of(handle)):
+            if locker.client is not client or locker.owner != owner:
+                held = next(filter(wanted.excludes, locker.ranges), None)
+                if held and self._stands(locker):
+                    return locker, held
+        return None
+
+    def lockers_of(self, handle: Handle) -> Iterator[Locker]:
+        for opened in self._opens.get(handle, {}).values():
+            yield from opened.lockers.values()
+
+    def _stands(self, holding: Holding) -> bool:
+        """A client whose lease has lapsed loses everything at the first conflict."""
+        if holding.client.lapsed:
+            self._evict(holding.client)
+        return not holding.client.lapsed
+
+
+def _full(client: "Client") -> OSError:
+    if not client.warned:
+        client.warned = True
+        log.warning("refusing more opens and locks to %s, as a limit is reached", client.host)
+    # RESOURCE is not an error of 4.1, and a client would retry DELAY forever.
+    return error_for(Status.NOSPC)

@@ -1,0 +1,1 @@
+"""NFS version 4 on the wire (RFC 7863)."""
