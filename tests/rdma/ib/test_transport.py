@@ -75,15 +75,17 @@ async def run_mixed_load(sender, receiver, seed, count):
     assert sender.sends.poll() == receiver.receives.poll() == []
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(15))
 async def test_loss_duplication_and_reordering_change_nothing(autojump_clock, seed):
-    start = wire.PSN_SPACE - 100 * seed - 1
-    async with simulated_pair(seed=seed, trouble=0.05, psn=start) as (first, second):
+    start, mtu = wire.PSN_SPACE - 13 * seed - 1, wire.MTUS[seed % len(wire.MTUS)]
+    async with simulated_pair(seed=seed, trouble=0.05, psn=start, mtu=mtu) as (first, second):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run_mixed_load, first, second, seed, 150)
             nursery.start_soon(run_mixed_load, second, first, seed + 100, 150)
         for counter in ("retransmissions", "duplicates", "out_of_sequence"):
             assert first.counters[counter]
+        psns = {wire.BTH.parse(packet).psn for packet in first.wire.log + second.wire.log}
+        assert {wire.PSN_MASK, 0} <= psns
 
 
 async def test_a_good_wire_carries_each_packet_once(autojump_clock):
@@ -128,6 +130,30 @@ async def test_a_send_waits_for_its_receive(autojump_clock):
         await sender.sent()
         assert sink == pattern(5000)
         assert sender.counters["rnr_naks_received"] > 7
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_late_receives_on_a_bad_wire_get_each_message_once(autojump_clock, seed):
+    async with simulated_pair(seed=seed, trouble=0.05, psn=wire.PSN_MASK - 20) as ends:
+        sender, receiver = ends
+        for number in range(30):
+            sender.queue_pair.post_send(pattern(700, number), context=number)
+        for number in range(30):
+            await trio.sleep(0.02)
+            receiver.queue_pair.post_receive(sink := bytearray(700))
+            await receiver.received()
+            assert sink == pattern(700, number)
+        assert [(await sender.sent()).context for _ in range(30)] == list(range(30))
+        assert receiver.counters["rnr_naks_sent"] > 30
+
+
+async def test_a_swap_that_finds_another_value_leaves_it(autojump_clock):
+    async with simulated_pair() as (sender, receiver):
+        counter, result = bytearray((7).to_bytes(8, sys.byteorder)), bytearray(8)
+        region = receiver.domain.register(counter, WORD_RIGHTS)
+        sender.queue_pair.post_compare_swap(result, region.key, region.address, 6, 9)
+        await sender.sent()
+        assert (word(result), word(counter)) == (7, 7)
 
 
 async def test_rnr_retries_run_out(autojump_clock):
