@@ -45,12 +45,15 @@ class Guarded:
 
 
 class End:
-    def __init__(self, device, *, handler=None, **depths):
+    def __init__(self, device, *, handler=None, **options):
         self.device = device
         self.domain = device.create_protection_domain()
         self.sends = device.create_completion_queue(handler)
         self.receives = device.create_completion_queue(handler)
-        self.queue_pair = self.domain.create_queue_pair(self.sends, self.receives, **depths)
+        self.queue_pair = self.create(self.sends, self.receives, **options)
+
+    def create(self, *queues, **options):
+        return self.domain.create_queue_pair(*queues, **options)
 
     async def sent(self):
         return succeeded(await self.sends.next())
@@ -63,8 +66,13 @@ class End:
         return self.queue_pair.error
 
 
+class DatagramEnd(End):
+    def create(self, *queues, **options):
+        return self.domain.create_datagram_queue_pair(*queues, **options)
+
+
 def succeeded(completion):
-    assert completion.status is Status.SUCCESS, completion.queue_pair.error
+    assert completion.status is Status.SUCCESS, getattr(completion.queue_pair, "error", None)
     return completion
 
 

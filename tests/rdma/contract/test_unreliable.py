@@ -1,0 +1,158 @@
+"""Datagrams and unreliable connections. A device either has them or says that it does not."""
+
+import dataclasses
+import errno
+
+import pytest
+import trio
+
+import rdma
+from rdma import Opcode, Status
+from tests.rdma.pairs import EVERY_RIGHT, DatagramEnd, End, Guarded, join, pattern
+
+
+def has(device, capability, create):
+    """A device without the capability must refuse, by name."""
+    if getattr(device.capabilities, capability):
+        return True
+    lack = f"the {device.name} device has no {capability.replace('_', ' ')}"
+    with pytest.raises(rdma.RdmaError, match=lack) as caught:
+        create()
+    assert caught.value.errno == errno.EOPNOTSUPP
+    return False
+
+
+def has_datagrams(device):
+    return has(device, "datagrams", lambda: DatagramEnd(device))
+
+
+def has_unreliable_connections(device):
+    return has(device, "unreliable_connections", lambda: End(device, reliable=False))
+
+
+async def introduce(device, host, **options):
+    """A client, a server, and the server as the client's destination."""
+    client, server = DatagramEnd(device), DatagramEnd(device, **options)
+    address = await server.queue_pair.bind(host, 0)
+    return client, server, await client.queue_pair.resolve(*address)
+
+
+@pytest.mark.parametrize("family", ["host", "host6"])
+async def test_datagrams_go_there_and_back(fabric, device, family):
+    if not has_datagrams(device):
+        return
+    client, server, there = await introduce(device, getattr(fabric, family), queue_key=77)
+    assert (there.number, there.queue_key) == (server.queue_pair.number, 77)
+    for size in (0, 1, there.max_size):
+        data, inbox = pattern(size), Guarded(bytes(size))
+        server.queue_pair.post_receive(inbox.view, context="in")
+        client.queue_pair.post_send([data[:1], data[1:]], there, immediate=size, context="out")
+        sent, received = await client.sent(), await server.received()
+        assert (sent.context, received.context) == ("out", "in")
+        assert (received.length, received.immediate) == (size, size)
+        assert inbox.holds(data)
+        assert received.source.number == client.queue_pair.number
+
+    client, server, there = await introduce(device, getattr(fabric, family))
+    server.queue_pair.post_receive(bytearray(0))
+    client.queue_pair.post_receive(answer := bytearray(4))
+    client.queue_pair.post_send(b"", there)
+    server.queue_pair.post_send(b"back", (await server.received()).source)
+    assert (await client.received()).immediate is None
+    assert answer == b"back"
+
+
+async def test_a_datagram_that_is_too_long_fails_alone(fabric, device):
+    if not has_datagrams(device):
+        return
+    client, server, there = await introduce(device, fabric.host)
+    short, roomy = Guarded(b"."), bytearray(2)
+    server.queue_pair.post_receive(short.view)
+    server.queue_pair.post_receive(roomy)
+    for data in (bytes(there.max_size + 1), b"ab", b"cd"):
+        client.queue_pair.post_send(data, there)
+    assert (await client.sends.next()).status is Status.LOCAL_LENGTH_ERROR
+    assert (await server.receives.next()).status is Status.LOCAL_LENGTH_ERROR
+    await server.received()
+    assert short.holds(b".")
+    assert roomy == b"cd"
+
+
+async def test_a_datagram_with_another_key_is_dropped_and_counted(fabric, device):
+    if not has_datagrams(device):
+        return
+    client, server, there = await introduce(device, fabric.host)
+    server.queue_pair.post_receive(inbox := bytearray(5))
+    client.queue_pair.post_send(b"wrong", dataclasses.replace(there, queue_key=1))
+    client.queue_pair.post_send(b"right", there)
+    await server.received()
+    assert inbox == b"right"
+    assert device.counters()["bad_queue_key"] == 1
+
+
+async def test_closing_flushes_and_gives_the_port_up(fabric, device):
+    if not has_datagrams(device):
+        return
+    client, server, rival = (DatagramEnd(device) for _ in range(3))
+    address = await server.queue_pair.bind(fabric.host, 0)
+    with pytest.raises(OSError, match="in use"):
+        await rival.queue_pair.bind(*address)
+    server.queue_pair.post_receive(bytearray(1))
+    server.queue_pair.close()
+    await server.queue_pair.wait_closed()
+    assert [done.status for done in server.receives.poll()] == [Status.FLUSHED]
+    with pytest.raises(ConnectionRefusedError, match="datagram queue pair is bound"):
+        await client.queue_pair.resolve(*address)
+    await rival.queue_pair.bind(*address)
+    assert (await client.queue_pair.resolve(*address)).number == rival.queue_pair.number
+
+
+async def test_misuse_of_datagrams_is_refused_at_once(fabric, device):
+    if not has_datagrams(device):
+        return
+    client, server, there = await introduce(device, fabric.host)
+    with pytest.raises(ValueError, match="resolved or heard from"):
+        DatagramEnd(device).queue_pair.post_send(b"", there)
+    with pytest.raises(ValueError, match="31 unsigned bits"):
+        DatagramEnd(device, queue_key=1 << 31)
+    with pytest.raises(ValueError, match="bound to"):
+        await server.queue_pair.bind(fabric.host, 0)
+    with pytest.raises(TypeError, match="makes no connections"):
+        await rdma.connect(client.queue_pair, fabric.host, 1)
+
+
+async def test_an_unreliable_connection_sends_and_writes_but_does_not_read(fabric, device):
+    if not has_unreliable_connections(device):
+        return
+    ends = End(device, reliable=False), End(device, reliable=False)
+    client, server = await join(*ends, fabric.host)
+    data = pattern(10_001)
+    inbox, target = Guarded(bytes(len(data))), Guarded(bytes(len(data)))
+    region = server.domain.register(target.view, EVERY_RIGHT)
+    server.queue_pair.post_receive(inbox.view)
+    client.queue_pair.post_write(data, region.key, region.address)
+    client.queue_pair.post_send(data)
+    assert [(await client.sent()).opcode for _ in range(2)] == [Opcode.WRITE, Opcode.SEND]
+    await server.received()
+    assert inbox.holds(data)
+    assert target.holds(data)
+    client.queue_pair.post_read(bytearray(1), region.key, region.address)
+    assert (await client.failure()).errno == errno.EOPNOTSUPP
+    assert await server.failure() is None
+
+
+@pytest.mark.parametrize("reliable", [True, False])
+async def test_both_ends_must_agree_on_reliability(device, listener, reliable):
+    if not has_unreliable_connections(device):
+        return
+
+    async def accept():
+        request = await listener.next_request()
+        assert request.reliable is reliable
+        with pytest.raises(rdma.RdmaError, match="differ on `reliable`"):
+            await request.accept(End(device, reliable=not reliable).queue_pair)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(accept)
+        with pytest.raises(rdma.RdmaError, match="invalid transport"):
+            await rdma.connect(End(device, reliable=reliable).queue_pair, *listener.address)
