@@ -153,7 +153,8 @@ class IbDevice(SoftwareDevice):
             if ours.state is QueuePairState.CONNECTING:
                 ours.state, ours.on_close = QueuePairState.IDLE, None
         if search.answer is not None:
-            assert isinstance(reply := search.answer[1], wire.Reply)
+            _, reply = search.answer
+            assert isinstance(reply, wire.Reply)
             return reply.private
         if search.refusal is not None:
             ours.fail(search.refusal)

@@ -99,7 +99,8 @@ class RoceOutlet(Outlet):
                     problem = error
             await search.wait()
             if search.answer is not None:
-                assert isinstance(winner := search.answer[0].path, RocePath)
+                winner = search.answer[0].path
+                assert isinstance(winner, RocePath)
                 self._keep(winner.via, winner.local)
         finally:
             for sock in tried:
