@@ -33,7 +33,9 @@ def _directories(tmp_path):
 
 def test_check_leaves_a_running_daemon_alone_and_sigterm_stops_it(start_daemon):
     daemon = start_daemon(target(A, image("a", "number = 7")) + export("one"))
-    assert [url.split("/", 3)[3] for url in daemon.urls] == [f"{A}/7", f"{A}/7", "one", "one"]
+    assert [url.split("/", 3)[3] for url in daemon.urls] == [
+        path + query for path in (f"{A}/7", "one") for query in ("", "?device=roce", "")
+    ]
     assert run_ulps("daemon", "--config", daemon.path, "--check").stdout == "ok\n"
     assert "in use" in run_ulps("daemon", "--config", daemon.path, check=False).stderr
     assert daemon.stop() == 0
