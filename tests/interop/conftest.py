@@ -9,9 +9,12 @@ from tests.interop.links import RDMA_LINKS, TCP
 from tests.interop.machine import boot
 from tests.interop.traffic import Traffic
 from tests.support.requirements import require_programs, require_root
-from tests.support.trees import make_tree
+from tests.support.trees import KIB, MIB, make_tree
 
 TIMEOUT = 900  # the first test also pays for building and booting the guest
+# Few, as the guest is slow. Steps of 3 still meet every padded length near Linux's inline limit.
+SIZES = [*range(5), *range(KIB - 300, KIB + 8, 31), *range(4 * KIB - 300, 4 * KIB + 8, 3)]
+SIZES += [64 * KIB + 1, MIB, MIB + 1, 3 * MIB + 3]
 
 
 def pytest_collection_modifyitems(items):
@@ -56,7 +59,7 @@ def traffic(request, linux):
 @pytest.fixture(scope="session")
 def tree(tmp_path_factory):
     """A tree of awkward files on the host."""
-    return make_tree(tmp_path_factory.mktemp("tree"))
+    return make_tree(tmp_path_factory.mktemp("tree"), SIZES, long_names=100)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from tests.support.commands import Server
 from tests.support.trees import MIB, describe
 
 MOUNTPOINT = "/scratch/linux-client"
+RETRIES_EXCEEDED = "non-flush error status = 12"  # how rxe logs IB_WC_RETRY_EXC_ERR
 
 
 @pytest.fixture
@@ -86,6 +87,8 @@ def test_mount_outlives_a_killed_server(linux, in_mount, server, export):
     server.start()
     in_mount("echo after >> directory/file")
     assert (export / "directory/file").read_text() == "before\nafter\n"
+    # No reset comes over RoCE, so Linux learns of the death by running out of retries.
+    assert [line for line in linux.take_kernel_errors() if RETRIES_EXCEEDED not in line] == []
 
 
 @over(*RDMA_LINKS)

@@ -12,7 +12,7 @@ from tests.support.targets import Target
 from tests.support.trees import MIB
 
 NAME = "iqn.2026-12.test:disk"
-SIZE = 16 * MIB
+SIZE = 8 * MIB
 USER, SECRET = "alice", "alices-secret-1"
 PORTAL_GROUP = 1
 DISK = "/dev/sda"

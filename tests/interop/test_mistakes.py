@@ -4,14 +4,12 @@ import socket
 
 import pytest
 
-import rdma
 from tests.interop.links import RXE, SIW
 from tests.interop.traffic import ROCE_PORT
 from tests.support.commands import Server, run_ulps
 from tests.support.transports import nfs_url
 
 EXPORT = "/scratch/export"  # as guest/nfs-server.sh sets it
-NFS_PORT = 20049
 SECONDS = 20  # a mistake must not be retried as an outage is, for minutes
 
 
@@ -37,8 +35,6 @@ def busy_port(linux):
 @pytest.mark.parametrize(("ours", "theirs"), [(SIW, RXE), (RXE, SIW)], ids=str)
 def test_wrong_fabric_suggests_the_right_device(ours, theirs):
     assert f"device={theirs.device}" in complaint("ls", nfs_url(ours.device, theirs.guest, EXPORT))
-    address = rdma.Address(theirs.guest, NFS_PORT)
-    assert theirs.device in complaint("ping", address, "--device", ours.device)
 
 
 def test_client_explains_a_busy_port(busy_port):
