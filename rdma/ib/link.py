@@ -1,6 +1,6 @@
 """What the transport needs of a link. Packets cross in batches, to keep Python off each one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Protocol, TypeAlias
 
 from ..software.buffers import Pinned
@@ -26,7 +26,7 @@ Place: TypeAlias = Callable[[int, int, int, Pinned, int], None]
 """`place(position, skip, length, sink, offset)` copies part of a run's payload to a sink."""
 
 
-class Path(Protocol):
+class Path(Hashable, Protocol):
     """The way to one peer's port. A packet from that peer has a path equal to it."""
 
     def is_clear(self, when_clear: Callable[[], None]) -> bool:

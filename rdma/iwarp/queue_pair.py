@@ -13,7 +13,8 @@ from ..nurseries import open_background_nursery
 from ..pump import Pump
 from ..software import memory
 from ..software.buffers import Pinned
-from ..software.queue_pair import CONNECTED, SendRequest, SoftwareQueuePair
+from ..software.queue_pair import CONNECTED, SoftwareQueuePair
+from ..software.work_queues import SendRequest
 from ..verbs import Event, EventType, Status
 from . import wire
 from .handshake import Handshake

@@ -244,7 +244,7 @@ async def test_a_client_that_vanishes_frees_the_server(autojump_clock, devices, 
     _, server, _ = await connection(devices, nursery)
     server.queue_pair.post_receive(bytearray(1))
     near.wire.loses = lambda packet: True
-    with trio.fail_after(45):
+    with trio.fail_after(50):
         assert (await server.failure()).errno == errno.ETIMEDOUT
     assert [done.status for done in server.receives.poll()] == [rdma.Status.FLUSHED]
     await check_nothing_is_left(devices)

@@ -1,0 +1,11 @@
+"""The manual's example of datagrams."""
+
+from pathlib import Path
+
+MANUAL = Path(__file__).parents[3] / "docs/verbs.md"
+
+
+def test_the_datagram_example_runs(capsys):
+    section = MANUAL.read_text().partition("## Datagrams")[2]
+    exec(section.split("```")[1].removeprefix("python"), {})
+    assert capsys.readouterr().out == "hello from 127.0.0.1\n"
