@@ -13,6 +13,7 @@ import trio
 
 import rdma
 from rdma.nurseries import open_background_nursery
+from ulps.nfs.v4.server.limits import DEFAULT_LEASE
 
 from .listening import DEFAULT_TRANSPORTS
 from .serving import serve_directory
@@ -59,8 +60,15 @@ def _server_options(*, default_ports: str, state: str) -> Callable[[Command], Co
 
 @click.command()
 @click.argument("directory", metavar="DIR")
-@_server_options(default_ports="2049 and 20049", state="the key of file handles")
+@_server_options(default_ports="2049 and 20049", state="the key of handles, and NFSv4 clients")
 @click.option("--no-root-squash", is_flag=True, help="Let a client's root act as root.")
+@click.option(
+    "--lease-time",
+    type=int,
+    default=DEFAULT_LEASE,
+    metavar="SECONDS",
+    help=f"How long a silent NFSv4 client keeps its locks.  [default: {DEFAULT_LEASE}]",
+)
 def serve(directory: str, **options: Any) -> None:
     """Export DIR as / over NFS.
 

@@ -1,10 +1,12 @@
 """Puts a server together from its storage, its protocol and its listeners."""
 
+import errno
 import os
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
 from urllib.parse import quote
 
 import trio
@@ -12,7 +14,8 @@ import trio
 from rdma import Address
 from rdma.registry import DEFAULT_DEVICE
 from ulps.nfs.export import Export, Grant
-from ulps.nfs.server import NfsServer
+from ulps.nfs.server import NfsServer, open_nfs_server
+from ulps.nfs.v4.server.limits import DEFAULT_LEASE, MAX_LEASE
 from ulps.rpc.service import Service
 from ulps.rpc.tcp import serve_over_tcp
 
@@ -21,6 +24,8 @@ from .addresses import reachable_at, resolve_listening
 from .dispatching import TCP, Handlers
 from .files.tree import open_directory
 from .listening import DEFAULT_TRANSPORTS, Endpoint, open_listeners
+from .register import open_register
+from .state import locate_state
 
 DEFAULT_HOST = "127.0.0.1"
 _NFS_TCP_PORT = 2049
@@ -45,25 +50,32 @@ async def serve_directory(
     read_only: bool = False,
     no_root_squash: bool = False,
     state_dir: str | os.PathLike[str] | None = None,
+    lease_time: int = DEFAULT_LEASE,
     task_status: trio.TaskStatus[Server] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Export `path` as `/` over NFS until cancelled, then flush what clients have written.
 
     The keywords are the options of `ulps serve`. `await nursery.start(...)` returns a `Server`.
     """
-    rules = AccessRules(as_list(allow))
-    addresses = await guarded_addresses(as_list(listen), NFS_PORTS, rules)
+    if not isinstance(lease_time, int) or not 1 <= lease_time <= MAX_LEASE:
+        message = f"a lease time of {lease_time!r} cannot be used; give 1 to {MAX_LEASE} seconds"
+        raise OSError(errno.EINVAL, message)
+    rules, listen = AccessRules(as_list(allow)), as_list(listen)
+    addresses = await guarded_addresses(listen, NFS_PORTS, rules)
     terms = Grant(read_only=read_only, root_squash=not no_root_squash)
 
     def grant(client: IPv4Address | IPv6Address) -> Grant | None:
         return terms if rules.admit(client) else None
 
     transports = as_list(device) or DEFAULT_TRANSPORTS
-    async with open_directory(path, state_dir) as tree:
-        handlers = nfs_handlers(NfsServer([Export(b"/", tree, grant)]))
-        async with open_listeners(addresses, transports, handlers) as endpoints:
-            task_status.started(Server(nfs_urls(endpoints, rules, ["/"])))
-            await trio.sleep_forever()
+    async with (
+        open_directory(path, state_dir) as tree,
+        open_register(locate_state(state_dir), Path(path), listen) as register,
+        open_nfs_server([Export(b"/", tree, grant)], register, lease_time) as server,
+        open_listeners(addresses, transports, nfs_handlers(server)) as endpoints,
+    ):
+        task_status.started(Server(nfs_urls(endpoints, rules, ["/"])))
+        await trio.sleep_forever()
 
 
 async def guarded_addresses(

@@ -15,9 +15,13 @@ _KEY_FORMAT = re.compile(rb"ulps-handle-key (\d{1,9})\n(.*)", re.DOTALL)
 _KEY_DIGITS = re.compile(rb"[0-9a-f]{%d}\n" % (2 * _KEY_SIZE))
 
 
+def locate_state(chosen: str | os.PathLike[str] | None) -> Path:
+    return Path(os.path.realpath(_default_directory() if chosen is None else chosen))
+
+
 def state_directory(chosen: str | os.PathLike[str] | None, *, outside: Path) -> Path:
     """The directory to use, which clients of the export at `outside` must not be able to reach."""
-    directory = Path(os.path.realpath(_default_directory() if chosen is None else chosen))
+    directory = locate_state(chosen)
     for ancestor in (directory, *directory.parents):
         # By identity, as a bind mount gives a directory a second path.
         if os.path.exists(ancestor) and ancestor.samefile(outside):
@@ -38,7 +42,7 @@ def _default_directory() -> Path:
     return Path(base, "ulps")
 
 
-def _unusable(directory: Path, error: OSError) -> OSError:
+def unusable(directory: Path, error: OSError) -> OSError:
     return OSError(
         error.errno,
         f"cannot keep state in {str(directory)!r}: {error.strerror}; "
@@ -48,11 +52,11 @@ def _unusable(directory: Path, error: OSError) -> OSError:
 
 def reservations_file(chosen: str | os.PathLike[str] | None, identity: bytes) -> Path:
     """Where the logical unit with `identity` keeps its persistent reservations."""
-    directory = Path(os.path.realpath(_default_directory() if chosen is None else chosen))
+    directory = locate_state(chosen)
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise _unusable(directory, error) from None
+        raise unusable(directory, error) from None
     return directory / f"reservations-{identity.hex()}"
 
 
@@ -64,7 +68,7 @@ def load_key(directory: Path) -> bytes:
             _create_key(path)
         stored = _KEY_FORMAT.fullmatch(path.read_bytes())
     except OSError as error:
-        raise _unusable(directory, error) from None
+        raise unusable(directory, error) from None
     if stored and int(stored[1]) > _KEY_VERSION:
         raise OSError(
             errno.EINVAL,

@@ -1,18 +1,22 @@
 """The daemon's NFS exports."""
 
 import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path
 
 import trio
 
 from ulps.nfs.export import Export, FileTree, Grant
-from ulps.nfs.server import NfsServer
+from ulps.nfs.server import NfsServer, open_nfs_server
 
 from ..access import AccessRules
 from ..files.tree import open_directory, open_root
 from ..holding import Held
-from ..state import state_directory
+from ..register import open_register
+from ..state import locate_state, state_directory
 from . import schema
 from .change import Change
 from .loading import blaming
@@ -28,8 +32,8 @@ def check_exports(configuration: schema.Configuration) -> None:
 
 
 class Exports:
-    def __init__(self) -> None:
-        self.server = NfsServer([])
+    def __init__(self, server: NfsServer) -> None:
+        self.server = server
         self._trees: dict[tuple[str, int, int], Held[FileTree]] = {}
 
     async def prepare(self, configuration: schema.Configuration, change: Change) -> None:
@@ -50,6 +54,18 @@ class Exports:
             self.server.offer(exports)
 
         change.switches.append(switch)
+
+
+@asynccontextmanager
+async def open_exports(path: Path, configuration: schema.Configuration) -> AsyncIterator[Exports]:
+    """One server, with one name and one set of clients, whatever reloads make it export."""
+    nfs = configuration.nfs
+    async with AsyncExitStack() as stack:
+        with blaming(str(path)), blaming("state_dir"):
+            opening = open_register(locate_state(configuration.state_dir), path, nfs.listen)
+            register = await stack.enter_async_context(opening)
+        async with open_nfs_server([], register, nfs.lease_time) as server:
+            yield Exports(server)
 
 
 def _granting(export: schema.Export) -> partial[Grant | None]:

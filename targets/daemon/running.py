@@ -21,7 +21,7 @@ from ..serving import DEFAULT_HOST, NFS_PORTS, nfs_handlers, nfs_urls
 from ..serving_disks import ISCSI_PORTS, disk_urls, iscsi_handlers
 from .change import prepare_change
 from .disks import Disks, check_disks
-from .exports import Exports, check_exports
+from .exports import Exports, check_exports, open_exports
 from .loading import blaming, load
 from .schema import Configuration, Listening
 from .systemd import notify
@@ -83,7 +83,7 @@ def _flat(addresses: list[list[Address]]) -> list[Address]:
 
 class _Daemon(NamedTuple):
     path: Path
-    state_dir: Path | None
+    first: Configuration
     holder: Holder
     disks: Disks
     exports: Exports
@@ -94,8 +94,10 @@ class _Daemon(NamedTuple):
         """Return the URLs that are then served."""
         configuration = plan.configuration
         with blaming(str(self.path)):
-            if configuration.state_dir != self.state_dir:
+            if configuration.state_dir != self.first.state_dir:
                 raise OSError(errno.EINVAL, "state_dir: changes only with a restart")
+            if configuration.nfs.lease_time != self.first.nfs.lease_time:
+                raise OSError(errno.EINVAL, "nfs.lease_time: changes only with a restart")
             async with prepare_change(self.holder) as change, AsyncExitStack() as moves:
                 await self.disks.prepare(configuration, change)
                 await self.exports.prepare(configuration, change)
@@ -131,13 +133,14 @@ async def run(path: Path, announce: Callable[[Iterable[str]], None]) -> None:
     """Serve until SIGTERM or SIGINT, and reload on SIGHUP."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         plan = await check(path)
-        disks, exports = Disks(), Exports()
+        disks = Disks()
         async with (
+            open_exports(path, plan.configuration) as exports,
             open_holder() as holder,
             open_acceptor(iscsi_handlers(disks.server)) as iscsi,
             open_acceptor(nfs_handlers(exports.server)) as nfs,
         ):
-            daemon = _Daemon(path, plan.configuration.state_dir, holder, disks, exports, iscsi, nfs)
+            daemon = _Daemon(path, plan.configuration, holder, disks, exports, iscsi, nfs)
             announce(await daemon.apply(plan))
             notify(READY=1)
             while await anext(signals) == signal.SIGHUP:

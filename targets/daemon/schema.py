@@ -21,6 +21,7 @@ from pydantic import (
 from ulps.iscsi import chap
 from ulps.iscsi.portal import Authentication
 from ulps.iscsi.secrets import read_secret
+from ulps.nfs.v4.server.limits import DEFAULT_LEASE, MAX_LEASE
 from ulps.scsi.device import MAX_LUN
 
 from ..access import parse_network
@@ -207,11 +208,15 @@ class Iscsi(Listening):
     discovery: Guarded = Guarded()
 
 
+class Nfs(Listening):
+    lease_time: Annotated[int, Field(ge=1, le=MAX_LEASE)] = DEFAULT_LEASE
+
+
 class Configuration(_Table):
     version: int
     state_dir: LocalPath | None = None
     iscsi: Iscsi = Iscsi()
-    nfs: Listening = Listening()
+    nfs: Nfs = Nfs()
     target: list[Target] = []
     export: list[Export] = []
 

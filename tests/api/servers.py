@@ -6,11 +6,11 @@ import pytest
 
 from tests.support.transports import nfs_url
 from ulps.nfs.export import Export, Grant
-from ulps.nfs.server import NfsServer
+from ulps.nfs.server import open_nfs_server
 from ulps.targets.addresses import resolve_listening
-from ulps.targets.dispatching import Handlers
 from ulps.targets.files.tree import open_directory
 from ulps.targets.listening import open_listeners
+from ulps.targets.serving import nfs_handlers
 
 
 def raises_errno(code):
@@ -35,9 +35,10 @@ async def serving(kind, export, transport, *, path=b"/", grant=Grant(root_squash
     addresses = await resolve_listening(["127.0.0.1:0"], ())
     async with open_directory(export, export.parent / "state") as tree:
         wrapper = kind(tree)
-        nfs = NfsServer([Export(path, wrapper, lambda client: grant)])
-        handlers = Handlers(nfs.serve_stream, nfs.serve_rdma, nfs.serve_stream)
-        async with open_listeners(addresses, [transport], handlers) as ends:
+        async with (
+            open_nfs_server([Export(path, wrapper, lambda client: grant)]) as nfs,
+            open_listeners(addresses, [transport], nfs_handlers(nfs)) as ends,
+        ):
             wrapper.url_of = lambda below: nfs_url(transport, str(ends[0].address), below)
             wrapper.url = wrapper.url_of(path.decode())
             yield wrapper

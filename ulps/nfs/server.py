@@ -1,10 +1,12 @@
 """The NFS server: exports, on connections that others accept."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from weakref import WeakSet
 
 import rdma
+from rdma.nurseries import open_background_nursery
 from rdma.sockets import address_of, close_socket
 
 from ..rpc.rdma_server import serve_over_rdma
@@ -12,19 +14,22 @@ from ..rpc.service import Service
 from ..rpc.tcp import serve_over_tcp
 from .export import Export
 from .v3 import mount_server, server
+from .v4.server.clients import Clients
+from .v4.server.grace import Register
+from .v4.server.limits import DEFAULT_LEASE
+from .v4.server.program import program_for
 from .visitor import Visitor
 
 
 class NfsServer:
     """Each `serve_*` call serves one connection to its end, and raises nothing for its faults."""
 
-    def __init__(self, exports: Sequence[Export]) -> None:
+    def __init__(self, exports: Sequence[Export], clients: Clients) -> None:
         self._exports = tuple(exports)
         self._visitors: WeakSet[Visitor] = WeakSet()
         self._starts_inline = all(export.tree.starts_inline for export in exports)
-        self._service = Service(
-            [server.PROGRAM, mount_server.PROGRAM], starts_inline=self._starts_inline
-        )
+        programs = [server.PROGRAM, mount_server.PROGRAM, program_for(clients)]
+        self._service = Service(programs, starts_inline=self._starts_inline)
 
     def offer(self, exports: Sequence[Export]) -> None:
         """Serve `exports` instead, on the connections that are open too."""
@@ -50,3 +55,14 @@ class NfsServer:
     async def serve_rdma(self, request: rdma.ConnectionRequest) -> None:
         visitor = self._welcome(request.peer_address.host)
         await serve_over_rdma(self._service, request, visitor)
+
+
+@asynccontextmanager
+async def open_nfs_server(
+    exports: Sequence[Export], register: Register | None = None, lease: int = DEFAULT_LEASE
+) -> AsyncIterator[NfsServer]:
+    """Without a `register`, no client can reclaim its opens and locks after a restart."""
+    clients = Clients(register or Register(), lease)
+    async with open_background_nursery() as nursery:
+        nursery.start_soon(clients.watch_leases)
+        yield NfsServer(exports, clients)

@@ -3,7 +3,7 @@
 from ....rpc.messages import MAX_MESSAGE
 from ....rpc.service import MAX_CALLS
 
-DEFAULT_LEASE = 90
+DEFAULT_LEASE, MAX_LEASE = 90, 3600
 COURTESY = 24 * 3600.0
 """Seconds for which a lapsed client keeps the locks that nobody else has asked for."""
 
