@@ -75,6 +75,23 @@ def test_installed_copy_serves_and_mounts_with_the_extension(installed, export, 
         with open(f"/proc/{server.process.pid}/maps") as maps:
             assert re.search(rf"{re.escape(str(installed))}/.*/rdma/_loops\.abi3\.so", maps.read())
     assert (export / "new").read_bytes() == data[::-1]
+    loops = "from rdma._loops import Datagrams, Receiver, Transmitter"
+    run(installed / "bin/python", "-c", loops, cwd=tmp_path)
+
+
+def test_without_a_compiler_every_device_still_works(clone, export, tmp_path):
+    venv, source = tmp_path / "venv", tmp_path / "source"
+    run("git", "clone", clone, source)  # with nothing built in it
+    run(sys.executable, "-m", "venv", venv)
+    pip = [venv / "bin/pip", "install", "--constraint", clone / "constraints.txt"]
+    run(*pip, source, env={**os.environ, "CC": "false"}, timeout=INSTALL_TIMEOUT)
+    assert list(venv.rglob("rdma/_loops*.so")) == []
+    ulps, data = venv / "bin/ulps", random.Random(2).randbytes(3_000_001)
+    (export / "old").write_bytes(data)
+    with Server(export, "--no-root-squash", ulps=[ulps]) as server:
+        for device in ("iwarp", "roce"):
+            run(ulps, "cp", server.url(device, "old"), tmp_path / device, cwd=tmp_path)
+            assert (tmp_path / device).read_bytes() == data
 
 
 def run_demo(clone, scratch, *wrapper):
