@@ -6,7 +6,15 @@ from contextlib import closing
 import trio
 
 from ..nurseries import open_background_nursery
-from ..verbs import Access, ConnectionRequest, Listener, QueuePairState, Status, WorkCompletion
+from ..verbs import (
+    Access,
+    ConnectionRequest,
+    Listener,
+    QueuePair,
+    QueuePairState,
+    Status,
+    WorkCompletion,
+)
 from . import protocol
 from .protocol import GRANT, MAGIC, READ, SEND, TRIAL, VERSION, WRITE, Grant, Trial
 
@@ -56,6 +64,8 @@ def _parse_trial(private_data: bytes) -> Trial:
 
 
 class _Responder:
+    _queue_pair: QueuePair
+
     def __init__(self, request: ConnectionRequest, trial: Trial) -> None:
         self._request, self._trial = request, trial
         self._pattern = protocol.Pattern(trial.size)
@@ -69,6 +79,7 @@ class _Responder:
             with closing(device.create_protection_domain()) as domain:
                 queue = device.create_completion_queue(self._judge)
                 queue_pair = protocol.create_queue_pair(domain, queue, self._trial.depth)
+                self._queue_pair = queue_pair
                 grant = Grant(MAGIC, 0, 0)
                 if self._trial.operation != SEND:
                     region = (
@@ -91,7 +102,7 @@ class _Responder:
         return slot if self._trial.operation == SEND else slot[:0]
 
     def _judge(self, arrival: WorkCompletion) -> None:
-        queue_pair = arrival.queue_pair
+        queue_pair = self._queue_pair
         if arrival.status is not Status.SUCCESS or queue_pair.state is QueuePairState.CLOSED:
             return
         slot = self._slots[self._received % self._trial.depth]
