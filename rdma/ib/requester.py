@@ -17,6 +17,8 @@ from .wire import PSN_MASK, NakCode, Shape, packet_count, psn_distance
 MIN_WINDOW = 8
 BURSTS_PER_WINDOW = 4
 """Each burst asks for an ACK, so the window slides before it is used up."""
+FULL_BURST = 16
+"""Fewer packets cost nearly as much to send and acknowledge, so a small window goes in halves."""
 
 
 class RequestError(Exception):
@@ -114,7 +116,7 @@ class Requester:
         if not self._unsent or self.pause is not None:
             return False
         window = 1 if self._probing else int(self._window)
-        burst = window // BURSTS_PER_WINDOW or 1
+        burst = max(window // BURSTS_PER_WINDOW, min(window // 2, FULL_BURST), 1)
         limit, psn = self._acknowledged + window, self._next
         # A window that opens by a packet or two would draw an ACK for each.
         if limit < min(psn + burst, self._free):
