@@ -27,6 +27,7 @@ FABRICS = {
         "iwarp", options={"crc": False, "max_fpdu": 1448, "remote_invalidation": False}
     ),
     "roce": Fabric("roce"),
+    "roce-python": Fabric("roce", loop="python"),
 }
 
 
