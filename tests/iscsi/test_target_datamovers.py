@@ -110,6 +110,8 @@ async def test_hello_of_another_version_is_rejected(bench):
     ],
 )
 async def test_remote_invalidation_needs_both_ends(transport, capable, private_data, used):
+    if transport == "roce" and not private_data:
+        used = True  # InfiniBand pads private data with zeros, and a clear bit means "supported".
     async with open_bench(transport, remote_invalidation=capable) as bench:
         script = await bench.session(private_data=private_data)
         assert script.wire.answer[:4] == (b"\x80\0\0\0" if used else b"\xc0\0\0\0")

@@ -21,7 +21,11 @@ from .helpers import ME, connect, create, mode_of, put, refused, walk, write
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
 async def test_signal_stops_it_quietly_with_clients_connected(export, how, transport):
     with Server(export, "--no-root-squash") as server:
-        assert server.urls == [f"nfs+rdma://{server.address}/", f"nfs://{server.address}/"]
+        assert server.urls == [
+            f"nfs+rdma://{server.address}/",
+            f"nfs+rdma://{server.address}/?device=roce",
+            f"nfs://{server.address}/",
+        ]
         async with connect(server.address, transport) as client:
             await write(client, (await create(client, b"file")).handle, b"uncommitted")
             assert await trio.to_thread.run_sync(server.stop, how) == 0
@@ -85,7 +89,7 @@ def test_wildcard_needs_a_rule_and_prints_the_addresses_that_work(export, own_ne
     put(export / "file", mode=0o644)
     with Server(export, "--allow", "192.0.2.0/24", host="0.0.0.0") as server:
         assert server.address == f"192.0.2.1:{server.port}"
-        assert [run_ulps("ls", url).stdout.split() for url in server.urls] == [["file"]] * 2
+        assert [run_ulps("ls", url).stdout.split() for url in server.urls] == [["file"]] * 3
 
 
 async def test_ordinary_users_server_keeps_handles_across_renames_and_restarts(export, transport):

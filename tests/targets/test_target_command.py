@@ -24,8 +24,8 @@ async def test_each_lun_is_announced_and_sigterm_keeps_what_was_written(tmp_path
     images = [tmp_path / "a.img", tmp_path / "b.img"]
     with Target(*images, "--size", "1M", "--iqn", IQN.upper()) as target:
         assert target.urls == [
-            f"{scheme}://127.0.0.1:{target.port}/{IQN}/{lun}"
-            for scheme in ("iser", "iscsi")
+            f"{scheme}://127.0.0.1:{target.port}/{IQN}/{lun}{query}"
+            for scheme, query in [("iser", ""), ("iser", "?device=roce"), ("iscsi", "")]
             for lun in (0, 1)
         ]
         async with ulps.open_disk(target.urls[1]) as disk:
