@@ -161,6 +161,11 @@ def punch_hole(descriptor: int, offset: int, length: int) -> None:
     _checked(_fallocate(descriptor, _PUNCH_HOLE_KEEPING_SIZE, start, count))
 
 
+def allocate(descriptor: int, offset: int, length: int) -> None:
+    """Where the filesystem cannot, `os.posix_fallocate` would write over other writers' bytes."""
+    _checked(_fallocate(descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(length)))
+
+
 def sector_size(descriptor: int) -> int:
     """A block device's logical block size."""
     return int.from_bytes(fcntl.ioctl(descriptor, _BLKSSZGET, bytes(4)), sys.byteorder)

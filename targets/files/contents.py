@@ -26,9 +26,7 @@ class Contents:
         self, who: Credentials, handle: Handle, offset: int, buffer: memoryview
     ) -> tuple[int, bool]:
         file, status = self._resolver.find(handle)
-        if file.verdict != (who, status.st_mode, status.st_ctime_ns):
-            self._allow_reading(who, file, status)
-        reader = file.reader or self._open_reader(file)
+        reader = self.reader_for(who, file, status)
         size = status.st_size
         if offset >= size:
             return 0, True
@@ -47,6 +45,11 @@ class Contents:
                 return count, offset + count >= size
         count = os.preadv(reader.number, (buffer,), offset)
         return count, offset + count >= size or (count == 0 and len(buffer) > 0)
+
+    def reader_for(self, who: Credentials, file: File, status: os.stat_result) -> Descriptor:
+        if file.verdict != (who, status.st_mode, status.st_ctime_ns):
+            self._allow_reading(who, file, status)
+        return file.reader or self._open_reader(file)
 
     def _allow_reading(self, who: Credentials, file: File, status: os.stat_result) -> None:
         _require_regular(status)
@@ -92,14 +95,19 @@ class Contents:
         verifier = self._durability.verifier
         with self._identities.acting_as(who):  # So that set-id bits are cleared.
             length = os.pwrite(writer.number, data, offset)
+        change = self._resolver.change(file, before)
         if not stability:
             self._durability.defer(file, writer)
         elif not in_memory:
-            self._durability.sync_data(file, writer)
-            if verifier != self._durability.verifier:
-                # Another sync failed meanwhile, perhaps on these very bytes.
-                raise error_for(Status.JUKEBOX)
-        return Written(self._resolver.change(file, before), length, stability, verifier)
+            self.make_stable(file, writer, verifier)
+        return Written(change, length, stability, verifier)
+
+    def make_stable(self, file: File, writer: Descriptor, verifier: bytes) -> None:
+        """`verifier` is the one from before the data was written."""
+        self._durability.sync_data(file, writer)
+        if verifier != self._durability.verifier:
+            # Another sync failed meanwhile, perhaps on these very bytes.
+            raise error_for(Status.JUKEBOX)
 
     def commit(self, handle: Handle) -> tuple[Change, bytes]:
         """Anyone may commit, as a writer may have lost its permission since it wrote."""
@@ -108,7 +116,7 @@ class Contents:
         if not file.filesystem.in_memory:
             leave_loop()
             self._durability.sync_data(file, file.writer or file.reader or self._open_reader(file))
-        return self._resolver.change(file, before), self._durability.verifier
+        return self._resolver.change(file, before, happened=False), self._durability.verifier
 
 
 def _require_regular(status: os.stat_result) -> None:

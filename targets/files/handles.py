@@ -23,6 +23,7 @@ from ulps.nfs.export import HANDLE_PREFIX_SIZE
 from ulps.nfs.model import Attributes, FileType, Handle
 
 from .. import linux
+from .revisions import Revisions
 
 _VERSION = b"\x01"
 _BODY = struct.Struct(f">{HANDLE_PREFIX_SIZE}sIQ8s")
@@ -76,6 +77,7 @@ class Handles:
         self._fsid = int.from_bytes(self._prefix)
         self._root_fsid = _fsid_of(root)
         self._filesystems: dict[int, Filesystem] = {}
+        self.revisions = Revisions()
 
     def _sign(self, message: bytes) -> bytes:
         signer = self._signer.copy()
@@ -135,6 +137,7 @@ class Handles:
                 status.st_atime_ns,
                 status.st_mtime_ns,
                 status.st_ctime_ns,
+                self.revisions.of(fileid),
             ),
         )
 

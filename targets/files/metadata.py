@@ -61,9 +61,12 @@ class Metadata:
         if if_ctime_ns is not None and if_ctime_ns != before.st_ctime_ns:
             raise error_for(Status.NOT_SYNC)
         prepare_to_change(file, before)
-        self.apply(who, file, before, new)
+        try:
+            self.apply(who, file, before, new)
+        finally:  # A refusal may come halfway.
+            change = self._resolver.change(file, before)
         self._durability.sync_inode(file, before)
-        return self._resolver.change(file, before)
+        return change
 
     def apply(
         self, who: Credentials, file: File, status: os.stat_result, new: NewAttributes

@@ -129,6 +129,7 @@ class Names:
         elif new.size is not None:  # As with open(2), an existing file keeps its other attributes.
             prepare_to_change(file, status)
             self._metadata.apply(who, file, status, NewAttributes(size=new.size))
+            self._resolver.revise(file)
             self._durability.sync_inode(file, status)
         return self._resolver.publish(directory, name, file, self._resolver.modes.status(file.pin))
 
@@ -160,6 +161,7 @@ class Names:
                 with self._identities.acting_as(who):
                     remove(name, dir_fd=directory.pin)
                 raise
+        self._resolver.revise(file)
         if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
             self._durability.sync_inode(file, status)
         return self._resolver.publish(directory, name, file, self._resolver.modes.status(file.pin))
@@ -240,6 +242,7 @@ class Names:
         return self._changed(directory, before)
 
     def _unlinked(self, directory: File, name: bytes, file: File, before: os.stat_result) -> None:
+        self._resolver.revise(file)
         had_other_names = before.st_nlink > 1 and not stat.S_ISDIR(before.st_mode)
         # A lower layer's file keeps its link count when it is removed.
         if os.fstat(file.pin).st_nlink and (had_other_names or not file.filesystem.overlay):
@@ -265,10 +268,15 @@ class Names:
         self._resolver.index.record(moved.handle, (target.handle, to_name))
         if stat.S_ISDIR(moved_status.st_mode):
             self._resolver.distrust_paths()
-        if replaced is None or replaced.handle != moved.handle:
-            self._resolver.index.record_unlinked(moved.handle, (source.handle, name))
-            if replaced is not None:
-                self._unlinked(target, to_name, replaced, status)
+        if replaced is not None and replaced.handle == moved.handle:
+            return (
+                self._resolver.change(source, source_before, happened=False),
+                self._resolver.change(target, target_before, happened=False),
+            )
+        self._resolver.revise(moved)
+        self._resolver.index.record_unlinked(moved.handle, (source.handle, name))
+        if replaced is not None:
+            self._unlinked(target, to_name, replaced, status)
         change = self._changed(target, target_before)
         return (change if handle == to_handle else self._changed(source, source_before)), change
 
@@ -279,6 +287,7 @@ class Names:
         directory, before = self._to_change(to_handle, name, Status.EXIST)
         with self._identities.acting_as(who):
             os.link(linux.path_of(file.pin), name, dst_dir_fd=directory.pin, follow_symlinks=True)
+        self._resolver.revise(file)
         self._resolver.index.record(handle, (directory.handle, name))
         return self._resolver.attributes(file), self._changed(directory, before)
 

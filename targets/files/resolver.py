@@ -199,8 +199,15 @@ class Resolver:
     def attributes(self, file: File) -> Attributes:
         return self.handles.attributes(self.modes.status(file.pin), file.fileid)
 
-    def change(self, file: File, before: os.stat_result) -> Change:
-        version = Version(before.st_size, before.st_mtime_ns, before.st_ctime_ns)
+    def revise(self, file: File) -> None:
+        """Call this, or `change`, after changing a file."""
+        self.handles.revisions.advance(file.fileid)
+
+    def change(self, file: File, before: os.stat_result, *, happened: bool = True) -> Change:
+        revision = self.handles.revisions.of(file.fileid)
+        version = Version(before.st_size, before.st_mtime_ns, before.st_ctime_ns, revision)
+        if happened:
+            self.revise(file)
         return Change(version, self.attributes(file))
 
     def keep(self, file: File) -> None:

@@ -33,6 +33,7 @@ from ulps.nfs.model import (
     Stability,
     Usage,
     Written,
+    XattrMode,
 )
 from ulps.rpc.credentials import Credentials
 
@@ -41,12 +42,14 @@ from ..pacing import Pace, WouldStallError, run_as_worker, this_thread
 from ..state import load_key, state_directory
 from .contents import Contents
 from .durability import Durability
+from .extents import Extents
 from .identity import Identities
 from .listing import Listings
 from .metadata import Metadata
 from .names import Names
 from .resolver import Descriptor, Resolver, UnknownPlaceError
 from .search import Searcher
+from .xattrs import Xattrs, keeps_xattrs
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -119,6 +122,9 @@ class DirectoryTree(FileTree):
         self._metadata = Metadata(resolver, identities, durability, self._contents)
         self._names = Names(resolver, identities, durability, self._metadata)
         self._listings = Listings(resolver, identities, self._names)
+        self._extents = Extents(resolver, identities, durability, self._contents)
+        self._xattrs = Xattrs(resolver, identities, durability)
+        self.has_xattrs = keeps_xattrs(resolver.root_descriptor)
         self._inspecting, self._changing = Pace(slow=0.001), Pace(slow=0.001)
         self._reading, self._writing = Pace(slow=0.002), Pace(slow=0.004)
         self._listing = Pace(slow=0.004)
@@ -283,3 +289,33 @@ class DirectoryTree(FileTree):
 
     async def usage(self, handle: Handle) -> Usage:
         return await self._run(self._inspecting, self._metadata.usage, handle)
+
+    async def seek(self, who: Credentials, handle: Handle, offset: int, *, hole: bool) -> int:
+        return await self._run(self._reading, self._extents.seek, who, handle, offset, hole)
+
+    async def allocate(self, who: Credentials, handle: Handle, offset: int, length: int) -> None:
+        await self._run(self._changing, self._extents.allocate, who, handle, offset, length)
+
+    async def deallocate(self, who: Credentials, handle: Handle, offset: int, length: int) -> None:
+        await self._run(self._changing, self._extents.deallocate, who, handle, offset, length)
+
+    async def copy(
+        self, who: Credentials, source: Handle, offset: int, to: Handle, to_offset: int, length: int
+    ) -> Written:
+        return await self._run(
+            self._changing, self._extents.copy, who, source, offset, to, to_offset, length
+        )
+
+    async def getxattr(self, who: Credentials, handle: Handle, name: bytes) -> bytes:
+        return await self._run(self._inspecting, self._xattrs.get, who, handle, name)
+
+    async def setxattr(
+        self, who: Credentials, handle: Handle, name: bytes, value: bytes, mode: XattrMode
+    ) -> Change:
+        return await self._run(self._changing, self._xattrs.set, who, handle, name, value, mode)
+
+    async def listxattr(self, who: Credentials, handle: Handle) -> list[bytes]:
+        return await self._run(self._inspecting, self._xattrs.names, who, handle)
+
+    async def removexattr(self, who: Credentials, handle: Handle, name: bytes) -> Change:
+        return await self._run(self._changing, self._xattrs.remove, who, handle, name)

@@ -33,6 +33,8 @@ class FileTree(ABC):
     Every argument comes from a client, unchecked, except that `who` is already squashed and that
     a read-only client never reaches a method that changes anything. Methods fail with `OSError`;
     `errors.error_for` makes one for a status that has no errno.
+
+    Clients trust their caches while the sum of a file's `ctime_ns` and `revision` stays the same.
     """
 
     root: Handle
@@ -139,7 +141,8 @@ class FileTree(ABC):
         """Return up to `count` entries after `cookie`, and whether they are the last.
 
         Cookie 0 is the start. Cookies stay valid while other entries come and go, and across
-        restarts. `with_nodes` asks for each entry's attributes and handle.
+        restarts. Only `.` and `..` may have the cookies 1 and 2, which version 4 reserves.
+        `with_nodes` asks for each entry's attributes and handle.
         """
 
     @abstractmethod
@@ -161,7 +164,7 @@ class FileTree(ABC):
     async def copy(
         self, who: Credentials, source: Handle, offset: int, to: Handle, to_offset: int, length: int
     ) -> Written:
-        """Copy up to `length` bytes, as a write would put them."""
+        """Copy up to `length` bytes to another file of this tree, as a write would put them."""
         raise error_for(Status.NOTSUPP)
 
     async def getxattr(self, who: Credentials, handle: Handle, name: bytes) -> bytes:

@@ -79,6 +79,8 @@ class Attributes(NamedTuple):
     atime_ns: int
     mtime_ns: int
     ctime_ns: int
+    revision: int = 0
+    """A tree's means to tell changes apart that have the same ctime. It is not on the wire."""
 
 
 class NewAttributes(NamedTuple):
@@ -98,6 +100,7 @@ class Version(NamedTuple):
     size: int
     mtime_ns: int
     ctime_ns: int
+    revision: int = 0
 
 
 class Change(NamedTuple):

@@ -8,6 +8,7 @@ from ..rpc.credentials import NOBODY, Credentials
 from .errors import Status, error_for
 from .export import HANDLE_PREFIX_SIZE, Export, FileTree, Grant
 from .model import Handle
+from .namespace import PREFIX, Namespace
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,9 @@ class Visitor:
             export.tree.root[:HANDLE_PREFIX_SIZE]: (export.tree, export.grant(address))
             for export in exports
         }
+        usable = [export for export in exports if self.grant(export.tree.root)]
+        self.namespace = Namespace(usable)
+        self._terms[PREFIX] = self.namespace, Grant(read_only=True) if usable else None
         self._denial_logged = False
 
     def grant(self, handle: Handle) -> Grant | None:
