@@ -16,7 +16,7 @@ from ulps.nfs.url import SOURCE_KEYS, parse_source
         ("nfs://server", "server", 2049, b"/", "tcp"),
         ("NFS+RDMA://server/a/b", "server", 20049, b"/a/b", "auto"),
         ("nfs+rdma://127.0.0.1:7/?device=subnet%3An1", "127.0.0.1", 7, b"/", "subnet:n1"),
-        ("nfs://[::1]:9/e/a%3Fb%20c%25d+e:f?version=3", "::1", 9, b"/e/a?b c%d+e:f", "tcp"),
+        ("nfs://[::1]:9/e/a%3Fb%20c%25d+e:f", "::1", 9, b"/e/a?b c%d+e:f", "tcp"),
         ("nfs://[fe80::1%25lo]/x:1", "fe80::1%lo", 2049, b"/x:1", "tcp"),
         ("nfs://h/a#b\tc@d/%FF\u00e9?device=tcp", "h", 2049, b"/a#b\tc@d/\xff\xc3\xa9", "tcp"),
     ],
@@ -28,7 +28,8 @@ def test_url_is_read(url, host, port, path, device):
 def test_each_key_works_in_the_query_as_text_and_typed():
     typed = {"device": "iwarp", "mountport": 635, "timeout": 1.5, "version": 3}
     query = "&".join(f"{key}={value}" for key, value in typed.items())
-    expected = Source(host="h", port=20049, path=b"/", device="iwarp", mount_port=635, timeout=1.5)
+    chosen = {"device": "iwarp", "mount_port": 635, "timeout": 1.5, "versions": ("3",)}
+    expected = Source(host="h", port=20049, path=b"/", **chosen)
     assert set(typed) == SOURCE_KEYS
     assert parse_source(f"nfs+rdma://h/?{query}") == expected
     assert parse_source("nfs+rdma://h/", **typed) == expected
@@ -59,7 +60,7 @@ def test_default_timeout_yields_to_the_url():
         ("nfs://h/what?", {"colour": "red"}, "unknown option 'colour'"),
         ("nfs://h/what?now", {}, "%3F"),
         ("nfs://h/?default_timeout=1", {}, "unknown option"),
-        ("nfs://h/?version=4.2", {}, "not supported; use version=3"),
+        ("nfs://h/?version=4.0", {}, "4.0 is not supported; use version=3"),
         ("nfs://h/?version=2", {}, "bad NFS version"),
         ("nfs://h/?timeout=nan", {}, "bad timeout"),
         ("nfs://h/", {"timeout": 0}, "bad timeout"),

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..framing import protocol_error
 from ..rpc.credentials import Credentials
 from .model import (
     Attributes,
@@ -25,6 +26,9 @@ from .model import (
 
 DEFAULT_TIMEOUT = 60.0
 VERSIONS = ("4.2", "4.1", "3")
+FIRST_BUSY_DELAY = 0.05
+MAX_BUSY_DELAY = 5.0
+EVERY_PERMISSION = sum(Permission)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +41,7 @@ class Source:
     """Absolute. It may go below the export."""
     device: str
     """An RDMA device's name, `auto`, or `tcp`."""
-    versions: tuple[str, ...] = VERSIONS
+    versions: tuple[str, ...] = ("3",)
     """Those to try, in order."""
     mount_port: int | None = None
     timeout: float = DEFAULT_TIMEOUT
@@ -57,6 +61,31 @@ class Page(NamedTuple):
     following: Cursor | None
     """None at the end."""
     directory: Attributes | None
+
+
+def checked_page(
+    cursor: Cursor,
+    entries: list[Entry],
+    verifier: bytes,
+    directory: Attributes | None,
+    *,
+    at_end: bool,
+) -> Page:
+    """What a server listed from `cursor`, which must not lead a caller astray."""
+    following = None
+    if not at_end:
+        if not entries or entries[-1].cookie == cursor.cookie:
+            raise protocol_error("the server's directory listing makes no progress")
+        following = Cursor(entries[-1].cookie, verifier)
+    entries = [entry for entry in entries if entry.name not in (b".", b"..")]
+    if any(not entry.name or b"/" in entry.name or b"\0" in entry.name for entry in entries):
+        raise protocol_error("the server lists a name that no file can have")
+    return Page(entries, following, directory)
+
+
+def busy_delay(waited: float) -> float:
+    """Seconds before asking again a server that has put us off for `waited` already."""
+    return min(max(waited, FIRST_BUSY_DELAY), MAX_BUSY_DELAY)
 
 
 class Locks(ABC):

@@ -1,4 +1,4 @@
-"""Opens a client on an export."""
+"""Opens a client on an export, in the highest version that reaches it."""
 
 import errno
 from collections.abc import AsyncIterator
@@ -8,20 +8,32 @@ from functools import partial
 import rdma
 
 from ..buffers import keep_freed_memory
-from ..rpc.client import Connector, ProgramUnavailableError, open_rpc_client
+from ..rpc.client import Connector, ProgramUnavailableError, RpcClient, open_rpc_client
 from ..rpc.credentials import Credentials
 from ..rpc.rdma_client import connect_over_rdma
 from ..rpc.tcp import connect_over_tcp
 from .client import Client, Source
+from .errors import NfsError, Status
 from .v3 import wire
 from .v3.client import V3Client
 from .v3.mount_client import find_root
+from .v3.mount_wire import components
+from .v4.client.client import V4Client, open_v4_client
+
+
+class _UnspokenError(OSError):
+    def __init__(self, source: Source, *, is_nfs: bool) -> None:
+        remedy = "enable it there, or choose another `version`"
+        super().__init__(
+            errno.EPROTONOSUPPORT,
+            f"{rdma.Address(source.host, source.port)} does not serve NFS version "
+            f"{' or '.join(source.versions)}; {remedy if is_nfs else 'check the port and scheme'}",
+        )
 
 
 @asynccontextmanager
 async def open_client(source: Source) -> AsyncIterator[Client]:
     server = str(rdma.Address(source.host, source.port))
-    who = Credentials.of_this_process()
     keep_freed_memory()
     async with AsyncExitStack() as stack:
         connect: Connector
@@ -32,13 +44,55 @@ async def open_client(source: Source) -> AsyncIterator[Client]:
             device = await stack.enter_async_context(rdma.open_device(name))
             connect = partial(connect_over_rdma, device, source.host, source.port)
         rpc = await stack.enter_async_context(open_rpc_client(connect, server, source.timeout))
+        yield await _negotiate(await stack.enter_async_context(AsyncExitStack()), rpc, source)
+
+
+async def _negotiate(stack: AsyncExitStack, rpc: RpcClient, source: Source) -> Client:
+    try:
+        v4 = await _open_v4(stack, rpc, source)
+    except OSError as refusal:
+        if "3" not in source.versions or isinstance(refusal, TimeoutError):
+            raise
         try:
-            await rpc.call(wire.NULL, who, None)
+            return await _open_v3(rpc, source)
+        except _UnspokenError:
+            if isinstance(refusal, _UnspokenError):
+                raise
+            raise refusal from None
+    if v4.dead_end is None or "3" not in source.versions:
+        return v4
+    # The two versions have separate namespaces, and the path may be in the older one only.
+    try:
+        v3 = await _open_v3(rpc, source)
+    except OSError as error:
+        if isinstance(error, NfsError) and v4.export_path == b"/":
+            raise  # it tells what the server does export
+        return v4
+    if len(components(v3.export_path)) <= v4.dead_end:
+        return v4
+    await stack.aclose()
+    return v3
+
+
+async def _open_v4(stack: AsyncExitStack, rpc: RpcClient, source: Source) -> V4Client:
+    for minor in [int(version[2:]) for version in source.versions if version != "3"]:
+        try:
+            return await stack.enter_async_context(open_v4_client(rpc, source, minor))
         except ProgramUnavailableError as error:
-            remedy = "enable version 3 there" if error.versions else "check the port and scheme"
-            message = f"{server} does not serve NFS version 3; {remedy}"
-            raise OSError(errno.EPROTONOSUPPORT, message) from None
-        export_path, root = await find_root(rpc, source, who)
-        client = V3Client(rpc, root, export_path, source.timeout)
-        await client.learn_limits(who)
-        yield client
+            raise _UnspokenError(source, is_nfs=error.versions is not None) from None
+        except NfsError as error:
+            if error.status != Status.MINOR_VERS_MISMATCH:
+                raise
+    raise _UnspokenError(source, is_nfs=True)
+
+
+async def _open_v3(rpc: RpcClient, source: Source) -> V3Client:
+    who = Credentials.of_this_process()
+    try:
+        await rpc.call(wire.NULL, who, None)
+    except ProgramUnavailableError as error:
+        raise _UnspokenError(source, is_nfs=error.versions is not None) from None
+    export_path, root = await find_root(rpc, source, who)
+    client = V3Client(rpc, root, export_path, source.timeout)
+    await client.learn_limits(who)
+    return client

@@ -6,15 +6,16 @@ from .client import DEFAULT_TIMEOUT, Source
 
 _DEFAULT_PORTS = {"nfs": 2049, "nfs+rdma": 20049}
 _EXAMPLE = "nfs+rdma://HOST[:PORT]/PATH or nfs://HOST[:PORT]/PATH"
+_VERSIONS = {"3": ("3",), "4": ("4.2", "4.1"), "4.1": ("4.1",), "4.2": ("4.2",)}
 
 
-def _parse_version(value: object) -> str:
-    version = str(value)
-    if version in ("4", "4.0", "4.1", "4.2"):
-        raise UrlError(f"NFS version {version} is not supported; use version=3")
-    if version != "3":
-        raise UrlError(f"bad NFS version {value!r}; use version=3")
-    return version
+def _parse_version(value: object) -> tuple[str, ...]:
+    remedy = "use version=3, 4, 4.1 or 4.2, or leave it out"
+    if str(value) == "4.0":
+        raise UrlError(f"NFS version 4.0 is not supported; {remedy}")
+    if str(value) not in _VERSIONS:
+        raise UrlError(f"bad NFS version {value!r}; {remedy}")
+    return _VERSIONS[str(value)]
 
 
 _PARSERS = {
@@ -42,6 +43,7 @@ def parse_source(
         port=port,
         path=urls.decode_path(parts.path) or b"/",
         device=urls.device_for(parts.scheme, chosen.get("device"), tcp="nfs", rdma="nfs+rdma"),
+        versions=chosen.get("version", Source.versions),
         mount_port=chosen.get("mountport"),
         timeout=chosen.get("timeout", default_timeout),
     )

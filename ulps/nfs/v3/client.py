@@ -9,7 +9,7 @@ from ...framing import protocol_error
 from ...rpc.client import RpcClient
 from ...rpc.credentials import Credentials
 from ...rpc.messages import A, Procedure, R
-from ..client import Client, Cursor, Page
+from ..client import EVERY_PERMISSION, Client, Cursor, Page, busy_delay, checked_page
 from ..errors import NfsError, Status, error_for
 from ..model import (
     MAX_TRANSFER,
@@ -29,10 +29,6 @@ from ..model import (
 )
 from . import wire
 from .wire import Reply
-
-FIRST_BUSY_DELAY = 0.05
-MAX_BUSY_DELAY = 5.0
-EVERY_PERMISSION = sum(Permission)
 
 
 def _place(directory: Handle, name: bytes) -> wire.Place:
@@ -71,7 +67,7 @@ class V3Client(Client):
                 return results
             if status != Status.JUKEBOX or waited >= self._timeout:
                 raise error_for(status)
-            delay = min(max(waited, FIRST_BUSY_DELAY), MAX_BUSY_DELAY)
+            delay = busy_delay(waited)
             await trio.sleep(delay)
             waited += delay
 
@@ -197,15 +193,9 @@ class V3Client(Client):
 
     async def readdir(self, who: Credentials, directory: Handle, cursor: Cursor) -> Page:
         listing = await self._list(who, directory, cursor)
-        following = None
-        if not listing.at_end:
-            if not listing.entries or listing.entries[-1].cookie == cursor.cookie:
-                raise protocol_error("the server's directory listing makes no progress")
-            following = Cursor(listing.entries[-1].cookie, listing.verifier)
-        entries = [entry for entry in listing.entries if entry.name not in (b".", b"..")]
-        if any(not entry.name or b"/" in entry.name or b"\0" in entry.name for entry in entries):
-            raise protocol_error("the server lists a name that no file can have")
-        return Page(entries, following, listing.directory)
+        return checked_page(
+            cursor, listing.entries, listing.verifier, listing.directory, at_end=listing.at_end
+        )
 
     async def _list(self, who: Credentials, directory: Handle, cursor: Cursor) -> wire.Listing:
         size = wire.MAX_LISTING
