@@ -24,6 +24,8 @@ class Mountable(pyfuse3.Operations, ABC):
     supports_dot_lookup = False
     # With it, the kernel would ignore the size that the server reports.
     enable_writeback_cache = False
+    clears_privileges = False
+    """True spares us the kernel's question before each write; see `privileges`."""
 
     @functools.cached_property
     def introduced(self) -> trio.Event:

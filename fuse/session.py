@@ -13,6 +13,7 @@ import trio
 
 from .handlers import Mountable
 from .options import Options
+from .privileges import fuse_descriptors, promise_to_clear_privileges
 from .tuning import widen_read_ahead
 
 MAX_REQUESTS = 64
@@ -39,7 +40,9 @@ async def run_mount(
                 stages = [nursery.cancel_scope]
                 nursery.start_soon(_stop_on_signals, signals, stages)
                 async with opening as operations:
-                    with _mounted(operations, url, mount_point, options):
+                    with _mounted(operations, url, mount_point, options) as descriptors:
+                        if operations.clears_privileges and len(descriptors) == 1:
+                            await promise_to_clear_privileges(*descriptors)
                         nursery.start_soon(widen_read_ahead, operations, mount_point)
                         announce()
                         await _answer_and_finish(operations, stages)
@@ -78,7 +81,9 @@ async def _answer_and_finish(operations: Mountable, stages: list[trio.CancelScop
 @contextmanager
 def _mounted(
     operations: Mountable, url: str, mount_point: Path, options: Options
-) -> Iterator[None]:
+) -> Iterator[set[int]]:
+    """Yield the descriptor that libfuse opened, if it can be told."""
+    inherited = fuse_descriptors()
     # libfuse takes ASCII, and gives commas and backslashes a meaning.
     name = quote(os.fsencode(url), safe="/:+[]?=&%@")
     flags = {*options.flags, "subtype=ulps", f"fsname={name}"}
@@ -95,7 +100,7 @@ def _mounted(
                 "mount as root (in a container, with CAP_SYS_ADMIN) or on a directory of your own",
             ) from error
     try:
-        yield
+        yield fuse_descriptors() - inherited
     finally:
         # This detaches a busy mount too, and fails the calls that still wait.
         pyfuse3.close(unmount=True)

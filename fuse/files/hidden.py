@@ -1,6 +1,6 @@
 """Keeps a file that loses its name while it is open.
 
-An NFSv3 server knows nothing of opens, and would delete it. So it gets a hidden name until the
+An NFS server need not know of our opens, and would delete it. So it gets a hidden name until the
 last close: the "silly rename" of every NFS client.
 """
 

@@ -24,6 +24,7 @@ from .attributes import as_touch, kernel_usage, only_clears_set_id, requested
 from .callers import caller, needed_for_access, needed_to_open
 from .inodes import Inode
 from .names import NameHandlers
+from .xattrs import XattrHandlers
 
 ROOT_TIMEOUT = 2.0
 """Seconds before we give out the root's old attributes or usage, as `umount` asks for both."""
@@ -37,7 +38,9 @@ async def open_export(source: Source, options: Options) -> AsyncIterator[Mountab
         if root.attributes.type is not FileType.DIRECTORY:
             message = "only a directory can be mounted; name one in the URL"
             raise OSError(errno.ENOTDIR, message, os.fsdecode(source.path))
-        yield FileOperations(client, nursery, root, shared=options.allow_other)
+        # Where there are no handlers, the kernel learns at its first try not to ask again.
+        kind = FileOperationsWithXattrs if client.version == "4.2" else FileOperations
+        yield kind(client, nursery, root, shared=options.allow_other)
         nursery.cancel_scope.cancel()
 
 
@@ -205,3 +208,7 @@ class FileOperations(NameHandlers):
         inode.apply(change._replace(after=after))
         if after.type is FileType.DIRECTORY:
             self._forget_paths()
+
+
+class FileOperationsWithXattrs(XattrHandlers, FileOperations):
+    pass

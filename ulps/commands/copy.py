@@ -172,17 +172,22 @@ class _Copier:
         if replaced:
             await target.check_writable()
         async with _replacing(target, existing) as temporary:
-            async with temporary.create(permissions) as consume:
-                await self._transfer(source, status, consume)
+            self._progress.begin(source.name, await source.length(status))
+            if not await temporary.create_as_copy(source, permissions, self._progress.advance):
+                async with temporary.create(permissions) as consume:
+                    await self._send(source, status, consume)
             if replaced:
                 await temporary.chmod(permissions)
 
     async def _transfer(self, source: Origin, status: os.stat_result, consume: Consumer) -> None:
+        self._progress.begin(source.name, await source.length(status))
+        await self._send(source, status, consume)
+
+    async def _send(self, source: Origin, status: os.stat_result, consume: Consumer) -> None:
         async def count(data: bytes) -> None:
             await consume(data)
             self._progress.advance(len(data))
 
-        self._progress.begin(source.name, await source.length(status))
         await source.send(status.st_size, count)
 
 

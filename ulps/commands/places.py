@@ -3,6 +3,7 @@
 import os
 import stat
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Self
@@ -51,6 +52,12 @@ class Place(Origin):
             return await self.stat(follow=follow)
         except FileNotFoundError:
             return None
+
+    async def create_as_copy(
+        self, source: Origin, permissions: int, advance: Callable[[int], None]
+    ) -> bool:
+        """Like `create`, by a server that holds both. False, leaving nothing, if there is none."""
+        return False
 
     @abstractmethod
     async def entries(self) -> dict[str, os.stat_result]:

@@ -2,18 +2,21 @@
 
 import errno
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import NoReturn, Self
 
 from ..nfs.connect import open_client
 from ..nfs.filesystem import Filesystem
+from ..nfs.model import Handle
+from ..nfs.opening import Mode, open_node
 from ..nfs.paths import naming, path_below_export
 from ..nfs.session import Session, open_session
 from ..nfs.url import parse_source
 from ..pipeline import Consumer, read_to_end, write_behind
-from .places import Place
+from .places import Origin, Place
+from .server_copy import ServerCopier
 
 
 @asynccontextmanager
@@ -21,7 +24,8 @@ async def open_remote_place(url: str) -> AsyncIterator["RemotePlace"]:
     source = parse_source(url)
     async with open_client(source) as client, open_session(client) as session:
         filesystem = Filesystem(session, client.root)
-        yield RemotePlace(os.fsdecode(source.path), source.host, session, filesystem)
+        path, copier = os.fsdecode(source.path), ServerCopier(client, session.who)
+        yield RemotePlace(path, source.host, source.port, session, filesystem, copier)
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,10 @@ class RemotePlace(Place):
     """`path` is the server's own, and `filesystem` starts at the export."""
 
     host: str
+    port: int
     session: Session
     filesystem: Filesystem
+    copier: ServerCopier
 
     @property
     def label(self) -> str:
@@ -77,6 +83,22 @@ class RemotePlace(Place):
         with naming(self.label):
             await file.aclose()
 
+    async def create_as_copy(
+        self, source: Origin, permissions: int, advance: Callable[[int], None]
+    ) -> bool:
+        if not (isinstance(source, RemotePlace) and self._can_copy_from(source)):
+            return False
+        original = await source._open("rb")
+        with naming(source.label):
+            attributes = await source.session.client.getattr(source.session.who, original)
+        with naming(self.label):
+            if not (attributes.size and await self.copier.knows(original, attributes)):
+                return False
+            if await self.copier.copy(original, await self._open("xb", permissions), advance):
+                return True
+        await self.unlink()
+        return False
+
     def open_special(self) -> NoReturn:
         raise OSError(errno.EINVAL, "not a regular file; choose another name", self.label)
 
@@ -103,6 +125,19 @@ class RemotePlace(Place):
     async def unlink(self) -> None:
         with self._inside() as path:
             await self.filesystem.unlink(path)
+
+    def _can_copy_from(self, source: "RemotePlace") -> bool:
+        versions = {self.filesystem.version, source.filesystem.version}
+        same_server = (self.host, self.port) == (source.host, source.port)
+        return same_server and versions == {"4.2"} and not self.copier.was_refused
+
+    async def _open(self, mode: str, permissions: int = 0) -> Handle:
+        with self._inside() as path:
+            root = self.session.client.root
+            handle, _ = await open_node(
+                self.session, root, os.fsencode(path), Mode.parse(mode), permissions
+            )
+        return handle
 
     @contextmanager
     def _inside(self) -> Iterator[str]:

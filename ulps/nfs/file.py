@@ -3,12 +3,14 @@
 import errno
 import io
 import os
+import random
 from types import TracebackType
 from typing import Self
 
 import trio
 
 from ..pipeline import MAX_OFFSET, Collector, read_to_end
+from .client import Locks
 from .model import Handle, NewAttributes
 from .opening import Mode
 from .paths import AnyPath, naming, os_error
@@ -16,6 +18,9 @@ from .session import Session, WrittenFile
 from .status import stat_result
 from .transfer import read_range
 from .writeback import Buffer
+
+FIRST_LOCK_PAUSE = 0.005
+LONGEST_LOCK_PAUSE = 1.0
 
 
 class File:
@@ -30,6 +35,7 @@ class File:
         self._handle = handle
         self._mode = mode
         self._written = session.begin_writing(handle, name) if mode.writes else None
+        self._locks: Locks | None = None
         self._closed = False
         self._size_hint = size
         self._position = size if mode.appends else 0
@@ -55,8 +61,12 @@ class File:
             if count > MAX_OFFSET - offset:
                 count = MAX_OFFSET - offset
             if (written := session.written.get(self._handle)) and written.writer.least_size:
-                return await written.writer.read(session.who, offset, count)
-            return await read_range(session.client, session.who, self._handle, offset, count)
+                data = await written.writer.read(session.who, offset, count)
+            else:
+                data = await read_range(session.client, session.who, self._handle, offset, count)
+            if self._locks is not None:
+                self._locks.check()
+            return data
         except OSError as error:
             error.filename = self.name
             raise
@@ -66,8 +76,10 @@ class File:
         writer = self._for_writing().writer
         with naming(self.name):
             check_offset(offset)
+            self._check_locks()
             await writer.write(self._session.who, offset, data)
             await writer.drain()
+            self._check_locks()
         return memoryview(data).nbytes
 
     async def read(self, size: int | None = -1) -> bytes:
@@ -121,6 +133,7 @@ class File:
         size = self._position if size is None else size
         with naming(self.name):
             check_offset(size)
+            self._check_locks()
             await self._session.set_attributes(self._handle, NewAttributes(size=size))
         return size
 
@@ -139,9 +152,41 @@ class File:
         await trio.lowlevel.checkpoint()
         with naming(self.name):
             await self._session.settle(self._handle)
+            self._check_locks()
+
+    async def lock(
+        self, length: int = 0, offset: int = 0, *, exclusive: bool = True, wait: bool = True
+    ) -> None:
+        """Lock `length` bytes at `offset`, or with 0 all that follow, for this open file.
+
+        Without `wait`, another's lock in the way raises `BlockingIOError`.
+        """
+        self._check_open()
+        if not (self._mode.writes if exclusive else self._mode.reads):
+            needed = "writing" if exclusive else "reading"
+            raise io.UnsupportedOperation(errno.EBADF, f"not open for {needed}", self.name)
+        with naming(self.name):
+            locks, pause = await self._locks_for(length, offset), FIRST_LOCK_PAUSE
+            while True:
+                try:
+                    return await locks.lock(offset, length, exclusive=exclusive)
+                except BlockingIOError:
+                    if not wait:
+                        raise
+                # NFS leaves waiting to the client (RFC 8881, section 9.6).
+                await trio.sleep(random.uniform(pause / 2, pause))
+                pause = min(2 * pause, LONGEST_LOCK_PAUSE)
+                self._check_open()
+
+    async def unlock(self, length: int = 0, offset: int = 0) -> None:
+        """`fsync`, and if that works, give up this file's locks on the range."""
+        self._check_open()
+        with naming(self.name):
+            locks = await self._locks_for(length, offset)
+            await locks.unlock(offset, length)
 
     async def aclose(self) -> None:
-        """`fsync`, and close whatever the outcome."""
+        """`fsync`, then give up the locks and close whatever the outcome."""
         await self._close(commit=True)
         await trio.lowlevel.checkpoint()
 
@@ -160,9 +205,43 @@ class File:
 
     async def _close(self, *, commit: bool) -> None:
         was_closed, self._closed = self.closed, True
-        if self._written and not was_closed:
+        if was_closed:
+            return
+        settled = False
+        try:
             with naming(self.name):
-                await self._session.end_writing(self._written, commit=commit)
+                if self._written:
+                    await self._session.end_writing(self._written, commit=commit)
+                if settled := commit:
+                    self._check_locks()
+        except OSError:
+            settled = True
+            raise
+        finally:
+            if self._locks and settled:
+                await self._session.release(self._locks)
+            elif self._locks:
+                self._session.release_later(self._locks, self._written)
+
+    async def _locks_for(self, length: int, offset: int) -> Locks:
+        """Prepare to change a range's locks. Whoever holds it next must find our writes stable."""
+        check_offset(offset)
+        check_offset(length)
+        check_offset(offset + max(length - 1, 0))
+        session, mode = self._session, self._mode
+        if self._locks is None:
+            self._locks = session.client.locks(
+                session.who, self._handle, reads=mode.reads, writes=mode.writes
+            )
+            session.lock_owners[self._locks] = self.name
+        if self._written:
+            await self._written.writer.commit()
+            self._check_open()
+        return self._locks
+
+    def _check_locks(self) -> None:
+        if self._locks is not None:
+            self._locks.check()
 
     def _check_open(self) -> None:
         if self.closed:

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, overload
 
-from . import paths
+from . import paths, xattrs
 from .client import DEFAULT_TIMEOUT
 from .connect import open_client
 from .file import File, check_offset
 from .listing import list_directory
-from .model import NOW, Entry, FileType, Handle, NewAttributes, NewTime, Node
+from .model import MAX_XATTR, NOW, Entry, FileType, Handle, NewAttributes, NewTime, Node, XattrMode
 from .opening import Mode, apply_umask, check_access, open_node
 from .paths import AnyPath, naming, os_error
 from .session import Session, open_session
@@ -44,6 +44,11 @@ class Filesystem:
         self._client = session.client
         self._who = session.who
         self._top = top
+
+    @property
+    def version(self) -> str:
+        """The NFS version in use: `"4.2"`, `"4.1"` or `"3"`."""
+        return self._client.version
 
     async def open(self, path: AnyPath, mode: str = "rb", *, permissions: int = 0o666) -> File:
         """Like the built-in `open`, in binary. A new file gets `permissions` less the umask."""
@@ -228,6 +233,48 @@ class Filesystem:
             await check_access(self._session, node, Mode.parse("ab"))
             await self._session.set_attributes(node.handle, NewAttributes(size=length))
 
+    async def getxattr(
+        self, path: AnyPath, attribute: AnyPath, *, follow_symlinks: bool = True
+    ) -> bytes:
+        with self._about(path):
+            node = await self._resolve(path, follow=follow_symlinks)
+            name = _xattr_name(node, attribute, otherwise=errno.ENODATA)
+            return await self._client.getxattr(self._who, node.handle, name)
+
+    async def setxattr(
+        self,
+        path: AnyPath,
+        attribute: AnyPath,
+        value: Buffer,
+        flags: int = 0,
+        *,
+        follow_symlinks: bool = True,
+    ) -> None:
+        """`flags` is 0, `os.XATTR_CREATE` or `os.XATTR_REPLACE`."""
+        data = bytes(memoryview(value))
+        with self._about(path):
+            if flags not in list(XattrMode):
+                raise os_error(errno.EINVAL)
+            if len(data) > MAX_XATTR:
+                raise os_error(errno.E2BIG)
+            node = await self._resolve(path, follow=follow_symlinks)
+            name = _xattr_name(node, attribute, otherwise=errno.EPERM)
+            await self._client.setxattr(self._who, node.handle, name, data, XattrMode(flags))
+
+    async def listxattr(self, path: AnyPath = ".", *, follow_symlinks: bool = True) -> list[str]:
+        with self._about(path):
+            node = await self._resolve(path, follow=follow_symlinks)
+            listed = await self._client.listxattr(self._who, node.handle)
+        return [os.fsdecode(name) for name in xattrs.local_names(listed)]
+
+    async def removexattr(
+        self, path: AnyPath, attribute: AnyPath, *, follow_symlinks: bool = True
+    ) -> None:
+        with self._about(path):
+            node = await self._resolve(path, follow=follow_symlinks)
+            name = _xattr_name(node, attribute, otherwise=errno.EPERM)
+            await self._client.removexattr(self._who, node.handle, name)
+
     @contextmanager
     def _about(self, path: AnyPath, other: AnyPath | None = None) -> Iterator[None]:
         if self._session.closed:
@@ -285,6 +332,14 @@ def _encode(path: AnyPath) -> bytes:
     if b"\0" in encoded:
         raise ValueError("embedded null byte")
     return encoded
+
+
+def _xattr_name(node: Node, attribute: AnyPath, *, otherwise: int) -> bytes:
+    """`otherwise` is the errno for the kinds of file that have no user attributes."""
+    name = xattrs.wire_name(_encode(attribute))
+    if node.attributes.type not in (FileType.REGULAR, FileType.DIRECTORY):
+        raise os_error(otherwise)
+    return name
 
 
 def _like(path: AnyPath, name: bytes) -> Any:

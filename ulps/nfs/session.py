@@ -1,7 +1,7 @@
 """What a `Filesystem` and its open files share."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import trio
@@ -9,7 +9,7 @@ import trio
 from rdma.nurseries import open_background_nursery
 
 from ..rpc.credentials import Credentials
-from .client import Client
+from .client import Client, Locks
 from .model import Attributes, Handle, NewAttributes
 from .paths import AnyPath, naming
 from .writeback import FileWriter, Writeback
@@ -32,7 +32,10 @@ class Session:
         self.who = Credentials.of_this_process()
         self.closed = False
         self._writeback = Writeback(client, nursery)
+        self._nursery = nursery
         self.written: dict[Handle, WrittenFile] = {}
+        self.lock_owners: dict[Locks, AnyPath] = {}
+        """Each with its file's name, until it is released."""
 
     def begin_writing(self, handle: Handle, name: AnyPath) -> WrittenFile:
         if handle not in self.written:
@@ -79,8 +82,26 @@ class Session:
         await self.settle(handle)
         await self.client.setattr(self.who, handle, new)
 
-    async def commit_all(self) -> None:
-        """Try every file, and raise the first failure."""
+    async def release(self, locks: Locks) -> None:
+        """Give up locks whose writes have been committed."""
+        locks.release()
+        # They end with the lease in any case, and the data does not depend on this.
+        with suppress(OSError):
+            await locks.released()
+        self.lock_owners.pop(locks, None)
+
+    def release_later(self, locks: Locks, file: WrittenFile | None) -> None:
+        """For a caller that cannot wait. No write may land after the locks have gone."""
+
+        async def commit_and_release() -> None:
+            if file:
+                await file.writer.commit_quietly()
+            await self.release(locks)
+
+        self._nursery.start_soon(commit_and_release)
+
+    async def finish(self) -> None:
+        """Commit every file and give up every lock. Raise the first failure."""
         failures: list[OSError] = []
 
         async def commit(file: WrittenFile) -> None:
@@ -93,24 +114,32 @@ class Session:
         async with trio.open_nursery() as nursery:
             for file in self.written.values():
                 nursery.start_soon(commit, file)
+        async with trio.open_nursery() as nursery:
+            for locks, name in self.lock_owners.items():
+                try:
+                    with naming(name):
+                        locks.check()
+                except OSError as error:
+                    failures.append(error)
+                nursery.start_soon(self.release, locks)
         if failures:
             raise failures[0]
 
 
 @asynccontextmanager
 async def open_session(client: Client) -> AsyncIterator[Session]:
-    """Leaving the block commits the files left open, unless it is cancelled or interrupted."""
+    """Leaving the block closes the files left open, unless it is cancelled or interrupted."""
     async with open_background_nursery() as nursery:
         session = Session(client, nursery)
         try:
             yield session
         except Exception as error:
             try:
-                await session.commit_all()
+                await session.finish()
             except OSError as later:
-                error.add_note(f"Committing the files left open failed too: {later}")
+                error.add_note(f"Closing the files left open failed too: {later}")
             raise
         else:
-            await session.commit_all()
+            await session.finish()
         finally:
             session.closed = True

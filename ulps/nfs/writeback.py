@@ -182,12 +182,16 @@ class FileWriter:
     async def commit(self) -> None:
         """Wait until everything queued so far is on the server's stable storage."""
         known = self._failures_raised_by_commit
+        await self.commit_quietly()
+        self._failures_raised_by_commit = self._failures
+        self._raise_failure_after(0 if self._data_lost else known)
+
+    async def commit_quietly(self) -> None:
+        """Like `commit`, but it leaves any failure for the next call to raise."""
         self._drain_through = self._commit_through = wanted = self._last
         self._advance()
         while self._stable_through < wanted:
             await self._progress.park()
-        self._failures_raised_by_commit = self._failures
-        self._raise_failure_after(0 if self._data_lost else known)
 
     def discard(self) -> None:
         """Forget every write and failure. What is already in flight may still take effect."""
