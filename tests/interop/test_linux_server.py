@@ -11,7 +11,7 @@ from tests.mount.mounts import mounted
 from tests.support.commands import ULPS, run, run_ulps
 from tests.support.requirements import require_fuse
 from tests.support.transports import nfs_url
-from tests.support.trees import MIB, describe
+from tests.support.trees import MIB, describe, make_tree
 from tests.support.users import as_ordinary_user
 
 # As guest/nfs-server.sh sets them.
@@ -40,12 +40,13 @@ def test_cp_takes_a_tree_there_and_back(linux, url_of, traffic, tree, guest_tree
     traffic.check_full_packets()
 
 
-def test_mount_takes_a_tree_there_and_back(linux, url_of, tree, guest_tree, tmp_path):
+def test_mount_takes_a_tree_there_and_back(linux, url_of, tmp_path):
     require_fuse()
+    tree = make_tree(tmp_path / "tree", [0, 1, 4000, MIB + 1], long_names=10)
     mountpoint = tmp_path / "mnt"
     with mounted(url_of(), mountpoint):
         run("cp", "-r", tree, mountpoint / "tree", timeout=COPY_TIMEOUT)
-    linux.run(f"diff -r --no-dereference {guest_tree} {EXPORT}/tree")
+    linux.run(f"diff -r --no-dereference {tree} {EXPORT}/tree")
     with mounted(url_of(), mountpoint):
         assert describe(mountpoint / "tree") == describe(tree)
         shutil.rmtree(mountpoint / "tree")
