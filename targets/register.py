@@ -76,7 +76,15 @@ class _StoredRegister(Register):
             sync_directory(folder.parent)
 
     async def save(self, stakes: Mapping[bytes, Stake], lease: int) -> None:
-        await trio.to_thread.run_sync(self._write, stakes, lease)
+        await trio.to_thread.run_sync(self._write_or_remove, stakes, lease)
+
+    def _write_or_remove(self, stakes: Mapping[bytes, Stake], lease: int) -> None:
+        try:
+            self._write(stakes, lease)
+        except OSError:
+            self._path.unlink(missing_ok=True)
+            sync_directory(self._path.parent)
+            raise
 
     def _write(self, stakes: Mapping[bytes, Stake], lease: int) -> None:
         draft = self._path.with_suffix(".new")

@@ -21,10 +21,9 @@ SWEEPS_PER_LEASE = 10
 
 
 class Client:
-    def __init__(self, name: bytes, verifier: bytes, user: int, host: str, minor: int) -> None:
+    def __init__(self, name: bytes, verifier: bytes, user: int, host: str) -> None:
         self.id = secrets.randbits(64)
         self.name, self.verifier, self.user, self.host = name, verifier, user, host
-        self.minor = minor
         self.confirmed = self.has_reclaimed = self.lapsed = self.gone = self.warned = False
         self.renewed = trio.current_time()
         self.sequence = 0
@@ -39,7 +38,7 @@ class Clients:
     def __init__(self, register: Register, lease: int) -> None:
         self.server_name, self.lease = register.server_name, lease
         self.grace = Grace(register, lease)
-        self.holdings = Holdings(self._evict)
+        self.holdings = Holdings(self._evict, self._evict_any)
         self.by_id: dict[int, Client] = {}
         self.confirmed: dict[bytes, Client] = {}
         self.unconfirmed: dict[bytes, Client] = {}
@@ -90,6 +89,11 @@ class Clients:
         if not client.gone:
             log.warning("%s loses its opens and locks, as its lease has lapsed", client.host)
             self.discard(client)
+
+    def _evict_any(self) -> None:
+        lapsed = (client for client in self.by_id.values() if client.lapsed and client.states)
+        if (client := next(lapsed, None)) is not None:
+            self._evict(client)
 
     def begin_session(self, client: Client, terms: Channel, connection: Visitor) -> Session:
         if self._slots >= limits.MAX_TOTAL_SLOTS:

@@ -48,8 +48,8 @@ class Locker(Holding):
 
 
 class Holdings:
-    def __init__(self, evict: Callable[["Client"], None]) -> None:
-        self._evict = evict
+    def __init__(self, evict: Callable[["Client"], None], evict_any: Callable[[], None]) -> None:
+        self._evict, self._evict_any = evict, evict_any
         self._opens: dict[Handle, dict[tuple[Client, bytes], Open]] = {}
         self._total = 0
         self.denying: set[Open] = set()
@@ -58,8 +58,13 @@ class Holdings:
         return self._opens.get(handle, {}).get((client, owner))
 
     def check_room(self, client: "Client") -> None:
-        if len(client.states) >= limits.MAX_STATES or self._total >= limits.MAX_TOTAL_STATES:
+        if len(client.states) >= limits.MAX_STATES or self._is_full():
             raise _full(client)
+
+    def _is_full(self) -> bool:
+        if self._total >= limits.MAX_TOTAL_STATES:
+            self._evict_any()
+        return self._total >= limits.MAX_TOTAL_STATES
 
     def add_open(self, client: "Client", handle: Handle, owner: bytes) -> Open:
         new = Open(client, handle, owner)
@@ -84,9 +89,7 @@ class Holdings:
 
     def set_ranges(self, locker: Locker, ranges: list[Range]) -> None:
         client, growth = locker.client, len(ranges) - len(locker.ranges)
-        if growth > 0 and (
-            client.ranges >= limits.MAX_RANGES or self._total >= limits.MAX_TOTAL_STATES
-        ):
+        if growth > 0 and (client.ranges >= limits.MAX_RANGES or self._is_full()):
             raise _full(client)
         locker.ranges = ranges
         client.ranges += growth
@@ -112,7 +115,9 @@ class Holdings:
             if isinstance(holding, Open):
                 self.remove(holding)
 
-    def shares_conflict(self, handle: Handle, access: int, deny: int, own: Open | None) -> bool:
+    def shares_conflict(
+        self, handle: Handle, access: int, deny: int, own: Open | None = None
+    ) -> bool:
         if not deny and not self.denying:
             return False
         return any(

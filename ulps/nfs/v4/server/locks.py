@@ -52,7 +52,7 @@ async def _lock(compound: Compound, call: wire.LockArguments) -> StateId:
         raise error_for(Status.BAD_STATEID)
     if not opened.access & (WRITING if wanted.exclusive else READING):
         raise error_for(Status.OPENMODE)
-    check_may_gain(compound, Stake.LOCKS, reclaim=call.reclaim)
+    check_may_gain(compound, Stake.LOCKS, Stake.LOCKS, reclaim=call.reclaim)
     _check_free(compound, wanted, owner, reclaim=call.reclaim)
     locker = locker or holdings.add_locker(opened, owner)
     try:

@@ -11,7 +11,19 @@ from ...errors import Status, error_for, status_of
 from ..wire import compound as wire
 from ..wire import operations as ops
 from ..wire.sessions import SequenceArguments, SequenceResults
-from . import limits, locks, sessions, states  # noqa: F401 (they fill HANDLERS)
+from . import (
+    data,
+    limits,
+    listing,
+    locks,
+    metadata,
+    names,
+    navigation,
+    opens,
+    sessions,
+    states,
+    xattrs,
+)  # noqa: F401 (they fill HANDLERS)
 from .clients import Clients
 from .compound import HANDLERS, Compound, RefusalError
 from .slots import Slot
@@ -110,7 +122,8 @@ class _Run(Compound):
                     client.stake = client.recorded
                 else:
                     await self.clients.record(client)
-            if call.cache or (not reply.position and len(reply) <= ALWAYS_CACHED):
+            is_short = not reply.position and len(reply) <= ALWAYS_CACHED
+            if call.cache or is_short or self.length == 1:
                 reply.payload = bytes(reply.payload)
                 kept = reply
         finally:
@@ -150,8 +163,9 @@ class _Run(Compound):
 
     def refuse_retry(self) -> Message:
         """Section 2.10.6.1.3. A lone SEQUENCE is always cached."""
-        number = self.next_number() if self.length > 1 else wire.ILLEGAL
-        return self.fail(number, Status.RETRY_UNCACHED_REP)
+        number = self.next_number()
+        is_legal = number != wire.ILLEGAL
+        return self.fail(number, Status.RETRY_UNCACHED_REP if is_legal else Status.OP_ILLEGAL)
 
     async def run_operations(self) -> Message:
         reply, number = self.reply, wire.ILLEGAL

@@ -38,7 +38,7 @@ async def _exchange_id(compound: Compound, call: wire.ExchangeArguments) -> wire
             raise error_for(Status.CLID_INUSE)
         clients.discard(known)
         await clients.record(known)
-    client = Client(call.owner, call.verifier, user, compound.visitor.host, compound.minor)
+    client = Client(call.owner, call.verifier, user, compound.visitor.host)
     clients.add(client)
     return _introduction(clients, client)
 

@@ -10,10 +10,15 @@ from .grace import Stake
 from .holdings import Locker, Open
 
 
-def find_state(compound: Compound, state: StateId, handle: Handle | None) -> Open | Locker:
-    """One of the caller's own, on the file `handle` if that is given."""
+def find_state(
+    compound: Compound, state: StateId, handle: Handle | None, *, exactly: bool = False
+) -> Open | Locker:
+    """One of the caller's own, on the file `handle` if that is given.
+
+    The current state ID stands for its latest version, unless `exactly` (section 8.2.3).
+    """
     if state == CURRENT:
-        state = compound.state
+        state = compound.state if exactly else StateId(0, compound.state.other)
     holding = compound.client.states.get(state.other)
     if holding is None or handle not in (None, holding.handle):
         raise error_for(Status.BAD_STATEID)
@@ -41,14 +46,15 @@ def check_io(compound: Compound, state: StateId, handle: Handle, access: int) ->
         raise error_for(Status.LOCKED)
 
 
-def check_may_gain(compound: Compound, rival: Stake, *, reclaim: bool) -> None:
-    """Whether the caller may take an open or a lock now, that `rival` could conflict with."""
+def check_may_gain(compound: Compound, stake: Stake, rival: Stake, *, reclaim: bool) -> None:
+    """Whether the caller may now take state of kind `stake`, that `rival` could conflict with."""
     client, grace = compound.client, compound.clients.grace
     if client.gone:
         raise error_for(Status.EXPIRED)
     if reclaim:
-        if client.has_reclaimed or not grace.may_reclaim(client.name):
+        if client.has_reclaimed:
             raise error_for(Status.NO_GRACE)
+        grace.admit_reclaim(client.name, stake)
     elif not client.has_reclaimed:
         raise error_for(Status.GRACE)
     else:
