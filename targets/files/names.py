@@ -108,13 +108,15 @@ class Names:
             if how == CreateMode.GUARDED:
                 raise
             node = self._reuse(who, directory, name, how, new)
-        else:
-            pin = os.open(linux.path_of(writer.number), os.O_PATH)
-            file, status = self._resolver.adopt(directory, name, pin)
-            file.writer = writer
-            new = new._replace(mode=mode, size=new.size or None)
-            node = self._furnish(who, directory, name, (file, status), new)
-            self._resolver.keep(file)
+            # Whoever made the name may not have synced it yet.
+            self._durability.sync_inode(directory, before)
+            return node, self._resolver.change(directory, before, happened=False)
+        pin = os.open(linux.path_of(writer.number), os.O_PATH)
+        file, status = self._resolver.adopt(directory, name, pin)
+        file.writer = writer
+        new = new._replace(mode=mode, size=new.size or None)
+        node = self._furnish(who, directory, name, (file, status), new)
+        self._resolver.keep(file)
         return node, self._changed(directory, before)
 
     def _reuse(

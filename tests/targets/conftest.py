@@ -1,12 +1,16 @@
+import errno
+import os
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.support import CHECKOUT
-from tests.support.requirements import require_root
+from tests.support.commands import run
+from tests.support.requirements import require, require_root
 from ulps.targets.files.tree import open_directory
 
 # The mounts live and die with this process. The tests reach them through its /proc/PID/root.
@@ -74,3 +78,32 @@ def open_tree(tmp_path):
 async def tree(export, open_tree):
     async with open_tree(export) as opened:
         yield opened
+
+
+class Syncs:
+    """Records the names of the files that are synced, and fails on request."""
+
+    def __init__(self):
+        self.names = []
+        self.failures = 0
+
+    def __call__(self, descriptor):
+        assert threading.current_thread() is not threading.main_thread()
+        if self.failures:
+            self.failures -= 1
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        self.names.append(os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}")))
+
+    def take(self):
+        names, self.names = self.names, []
+        return names
+
+
+@pytest.fixture
+def syncs(export, monkeypatch):
+    kind = run("stat", "-f", "-c", "%T", export).stdout.strip()
+    require(kind != "tmpfs", "needs a temporary directory on a disk")
+    recorder = Syncs()
+    monkeypatch.setattr(os, "fsync", recorder)
+    monkeypatch.setattr(os, "fdatasync", recorder)
+    return recorder

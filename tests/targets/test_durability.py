@@ -1,46 +1,11 @@
 """Stable means that a sync has succeeded."""
 
-import errno
-import os
-import threading
-
 import pytest
 
-from tests.support.commands import run
-from tests.support.requirements import require
 from ulps.nfs.errors import Status
 from ulps.nfs.model import NewAttributes, Stability
 
 from .helpers import ME, create, refused, write
-
-
-class Syncs:
-    """Records the names of the files that are synced, and fails on request."""
-
-    def __init__(self):
-        self.names = []
-        self.failures = 0
-
-    def __call__(self, descriptor):
-        assert threading.current_thread() is not threading.main_thread()
-        if self.failures:
-            self.failures -= 1
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        self.names.append(os.path.basename(os.readlink(f"/proc/self/fd/{descriptor}")))
-
-    def take(self):
-        names, self.names = self.names, []
-        return names
-
-
-@pytest.fixture
-def syncs(export, monkeypatch):
-    kind = run("stat", "-f", "-c", "%T", export).stdout.strip()
-    require(kind != "tmpfs", "needs a temporary directory on a disk")
-    recorder = Syncs()
-    monkeypatch.setattr(os, "fsync", recorder)
-    monkeypatch.setattr(os, "fdatasync", recorder)
-    return recorder
 
 
 async def test_stable_writes_and_commits_sync(tree, syncs):
