@@ -133,20 +133,20 @@ def insert_rows(databases, rows):
             writer.kill()
 
 
-def _sqlite(place, journal):
+def _sqlite(place, journal, rows_each):
     database = place / "rows.db"
     assert query(database, f"PRAGMA journal_mode={journal}; CREATE TABLE rows (data)") == [journal]
-    insert_rows([database, database], ROWS_EACH)
+    insert_rows([database, database], rows_each)
     answers = query(database, "SELECT count(*) FROM rows; PRAGMA integrity_check")
-    assert answers == [str(2 * ROWS_EACH), "ok"]
+    assert answers == [str(2 * rows_each), "ok"]
 
 
 def sqlite_rollback(place, scratch):
-    _sqlite(place, "delete")
+    _sqlite(place, "delete", max(ROWS_EACH // 4, 10))  # Each commit makes and removes a file.
 
 
 def sqlite_wal(place, scratch):
-    _sqlite(place, "wal")
+    _sqlite(place, "wal", ROWS_EACH)
 
 
 def fio(place, scratch):
