@@ -10,7 +10,8 @@ import pytest
 import trio
 
 import ulps
-from tests.support.transports import address_of
+from tests.support.routes import only_version
+from tests.support.transports import address_of, transport_of
 from ulps.nfs.client import Cursor
 from ulps.nfs.errors import Status
 from ulps.nfs.model import Stability
@@ -39,10 +40,11 @@ async def test_every_url_works_and_rdma_comes_first(serve, export):
             assert await filesystem.read_bytes("file") == b"data"
 
 
+@only_version("3")
 async def test_writes_around_the_inline_limits_are_stored_exactly(served):
     sizes = [*range(1, 10), *range(724, 1325), *range(3796, 4397), *range(7892, 8493), 1 << 20]
     data = random.Random(9).randbytes((1 << 20) + 1)
-    async with connect(served.address, served.transport) as client:
+    async with connect(served.address, transport_of(served.route)) as client:
         file = (await create(client, b"file")).handle
         for size in sizes:
             part = data[size % 2 :][:size]
@@ -100,7 +102,7 @@ async def test_root_is_squashed_by_default(serve, export):
 
 
 async def test_denied_client_is_logged_with_the_rule(serve, transport, caplog):
-    server = await serve(allow="192.0.2.0/24")
+    server = await serve(allow="192.0.2.0/24", device=transport)
     with pytest.raises(PermissionError):
         async with connect(address_of(server.urls[0]), transport):
             pass
