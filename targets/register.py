@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _FILE = "clients"
 _VERSION = 1
+_CANNOT_WRITE = errno.EROFS, errno.EACCES, errno.ENOSPC, errno.EDQUOT
 _FORMAT = re.compile(rb"ulps-nfs-clients (\d{1,9})\n(.*)", re.DOTALL)
 
 
@@ -120,7 +121,7 @@ def _lock_folder(directory: Path, subject: Path, listen: list[str]) -> tuple[Pat
             return folder, lock
 
 
-def _open(directory: Path, subject: Path, listen: list[str]) -> tuple[Register, int]:
+def _open(directory: Path, subject: Path, listen: list[str]) -> tuple[Register, int | None]:
     key, lock = load_key(directory), None
     try:
         folder, lock = _lock_folder(directory, subject, listen)
@@ -128,7 +129,12 @@ def _open(directory: Path, subject: Path, listen: list[str]) -> tuple[Register, 
     except OSError as error:
         if lock is not None:
             os.close(lock)
-        raise unusable(directory, error) from None
+        if error.errno not in _CANNOT_WRITE:
+            raise unusable(directory, error) from None
+        logger.warning(
+            "NFSv4 locks will not survive a restart: %s", unusable(directory, error).strerror
+        )
+        return Register(), None
 
 
 @asynccontextmanager
@@ -140,4 +146,5 @@ async def open_register(
     try:
         yield register
     finally:
-        os.close(lock)
+        if lock is not None:
+            os.close(lock)

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 from ulps.nfs.model import NOW, NewAttributes
 from ulps.nfs.v3 import mount_wire, wire
+from ulps.nfs.v4.wire import attributes, compound, operations
 from ulps.rpc import messages, portmap, rdma_wire, xdr
 from ulps.rpc.codec import Codec, Message, XdrError
 
 
 def all_codecs():
     found = {}
-    for module in (messages, portmap, rdma_wire, mount_wire, wire):
+    for module in (messages, portmap, rdma_wire, mount_wire, wire, compound, operations):
         for name, value in vars(module).items():
             label = f"{module.__name__.rpartition('.')[2]}.{name}"
             if isinstance(value, Codec):
@@ -23,13 +24,22 @@ def all_codecs():
             elif isinstance(value, messages.Procedure):
                 found.setdefault(value.arguments, f"{label}.arguments")
                 found.setdefault(value.results, f"{label}.results")
+            elif isinstance(value, compound.Operation):
+                found.setdefault(value.arguments, f"{label}.arguments")
+                found.setdefault(value.reply, f"{label}.reply")
+    for attribute in attributes.Attribute:
+        found[Codec(attribute.declaration)] = f"attributes.{attribute.name}"
+    whole = compound.compound_of(operations.SEQUENCE, operations.READ, operations.LOCK)
+    found |= {whole.arguments: "compound.arguments"}
     return [pytest.param(codec, id=label) for codec, label in found.items()]
 
 
 def values_of(declared):
     match declared:
         case construct.FormatField():
-            return st.integers(0, 256**declared.length - 1)
+            span = 256**declared.length
+            least = -span // 2 if declared.fmtstr[1].islower() else 0
+            return st.integers(least, least + span - 1)
         case xdr.Enumeration():
             return st.sampled_from(list(declared.members.values()))
         case xdr.FixedOpaque():

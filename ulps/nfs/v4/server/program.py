@@ -11,7 +11,7 @@ from ...errors import Status, error_for, status_of
 from ..wire import compound as wire
 from ..wire import operations as ops
 from ..wire.sessions import SequenceArguments, SequenceResults
-from . import (
+from . import (  # noqa: F401 (they fill HANDLERS)
     data,
     limits,
     listing,
@@ -23,7 +23,7 @@ from . import (
     sessions,
     states,
     xattrs,
-)  # noqa: F401 (they fill HANDLERS)
+)
 from .clients import Clients
 from .compound import HANDLERS, Compound, RefusalError
 from .slots import Slot
