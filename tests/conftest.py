@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.commands import Server
+from tests.support.routes import ROUTES
 from tests.support.transports import TRANSPORTS, address_of, nfs_url
 from ulps.targets import serve_directory
 
@@ -42,6 +43,11 @@ def transport(request):
     return request.param
 
 
+@pytest.fixture(params=ROUTES)
+def route(request):
+    return request.param
+
+
 @pytest.fixture
 def export(tmp_path):
     """An empty directory to serve."""
@@ -53,7 +59,7 @@ def export(tmp_path):
 @dataclass
 class Served:
     path: Path
-    transport: str
+    route: str
     address: str
 
     @property
@@ -61,12 +67,12 @@ class Served:
         return self.url_of("")
 
     def url_of(self, path, **query):
-        return nfs_url(self.transport, self.address, path, **query)
+        return nfs_url(self.route, self.address, path, **query)
 
 
 @pytest.fixture
-async def served(nursery, export, transport, tmp_path):
-    """`export`, served by this process over each transport, with root not squashed."""
+async def served(nursery, export, route, tmp_path):
+    """`export`, served by this process over each route, with root not squashed."""
     serve = partial(
         serve_directory,
         listen=["127.0.0.1:0"],
@@ -75,7 +81,7 @@ async def served(nursery, export, transport, tmp_path):
         no_root_squash=True,
     )
     running = await nursery.start(serve, export)
-    return Served(export, transport, address_of(running.urls[0]))
+    return Served(export, route, address_of(running.urls[0]))
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import pytest
 import trio
 
 import ulps
-from tests.api.servers import Wrapper, raises_errno, serving
+from tests.api.servers import Full, Wrapper, raises_errno, serving
+from tests.support.routes import every_route
 from tests.support.transports import nfs_url
 from ulps.nfs.errors import Status
 from ulps.nfs.export import Grant
@@ -29,11 +30,11 @@ async def test_error_leaves_the_block_bare_with_its_status(served):
     assert pickle.loads(pickle.dumps(caught.value)).status == Status.NOENT
 
 
-async def test_refused_connection(transport):
+async def test_refused_connection(route):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
         with pytest.raises(ConnectionRefusedError):
-            await connect(nfs_url(transport, f"127.0.0.1:{unlistening.getsockname()[1]}"))
+            await connect(nfs_url(route, f"127.0.0.1:{unlistening.getsockname()[1]}"))
 
 
 async def test_url_must_name_a_directory(served):
@@ -46,11 +47,11 @@ async def test_url_must_name_a_directory(served):
         await connect(served.url, colour="red")
 
 
-async def test_read_only_export(export, transport):
+async def test_read_only_export(export, route):
     (export / "f").write_bytes(b"kept")
     grant = Grant(read_only=True, root_squash=False)
     async with (
-        serving(Wrapper, export, transport, grant=grant) as server,
+        serving(Wrapper, export, route, grant=grant) as server,
         ulps.open_filesystem(server.url) as fs,
     ):
         for path, mode in [("f", "r+b"), ("f", "wb"), ("new", "wb")]:
@@ -66,10 +67,10 @@ class Forbidding(Wrapper):
 
 
 @pytest.mark.parametrize("mode", ["rb", "wb", "ab"])
-async def test_open_asks_for_permission(export, transport, mode):
+async def test_open_asks_for_permission(export, route, mode):
     (export / "f").write_bytes(b"kept")
     async with (
-        serving(Forbidding, export, transport) as server,
+        serving(Forbidding, export, route) as server,
         ulps.open_filesystem(server.url) as fs,
     ):
         with pytest.raises(PermissionError):
@@ -77,12 +78,7 @@ async def test_open_asks_for_permission(export, transport, mode):
     assert (export / "f").read_bytes() == b"kept"
 
 
-class Full(Wrapper):
-    async def commit(self, who, handle):
-        raise OSError(errno.ENOSPC, "full")
-
-
-async def test_failed_commit_surfaces_at_fsync_close_or_the_end_of_the_block(export, transport):
+async def test_failed_commit_surfaces_at_fsync_close_or_the_end_of_the_block(export, route):
     async def leave_open(url):
         async with ulps.open_filesystem(url) as fs:
             file = await fs.open("closed", "wb")
@@ -93,7 +89,7 @@ async def test_failed_commit_surfaces_at_fsync_close_or_the_end_of_the_block(exp
             assert file.closed
             await (await fs.open("left", "wb")).write(b"x")
 
-    async with serving(Full, export, transport) as server:
+    async with serving(Full, export, route) as server:
         with raises_errno(errno.ENOSPC) as caught:
             await leave_open(server.url)
     assert caught.value.filename == "left"
@@ -104,10 +100,11 @@ class Silent(Wrapper):
         await trio.sleep_forever()
 
 
-async def test_silent_server_times_out(export, transport):
+@every_route
+async def test_silent_server_times_out(export, route):
     (export / "f").touch()
     async with (
-        serving(Silent, export, transport) as server,
+        serving(Silent, export, route) as server,
         ulps.open_filesystem(server.url, timeout=1) as fs,
     ):
         with pytest.raises(TimeoutError):

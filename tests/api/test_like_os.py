@@ -206,13 +206,13 @@ async def test_names_come_back_in_the_type_given(served):
             await fs.stat("a\0b")
 
 
-async def test_links_stay_inside_the_export(export, transport):
+async def test_links_stay_inside_the_export(export, route):
     populate(export)
     (export / "inside").symlink_to("/srv/data/dir/inner")
     (export / "outside").symlink_to("/srv/database")
     (export / "climbing").symlink_to("../../file")
     async with (
-        serving(Wrapper, export, transport, path=b"/srv/data") as server,
+        serving(Wrapper, export, route, path=b"/srv/data") as server,
         ulps.open_filesystem(server.url_of("srv/data/to-dir")) as fs,
     ):
         assert await fs.read_bytes("/inner") == b"inner"

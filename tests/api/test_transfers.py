@@ -10,15 +10,17 @@ import pytest
 import trio
 
 import ulps
-from tests.api.servers import Wrapper, raises_errno, serving
+from tests.api.servers import Forgetful, Gated, Wrapper, raises_errno, serving
+from tests.support.routes import every_route
 from ulps.nfs.errors import Status, error_for
-from ulps.nfs.model import Change, Stability, Written
+from ulps.nfs.model import Change, Written
 from ulps.rpc.rdma_wire import INLINE_SIZE
 
 MIB = 1 << 20
 DATA = random.Random(0).randbytes(11 * MIB + 3)
 
 
+@every_route
 async def test_sizes_around_the_inline_limit(served):
     sizes = [*range(1, 10), *range(INLINE_SIZE - 300, INLINE_SIZE + 301), MIB + 1]
     async with ulps.open_filesystem(served.url) as fs, await fs.open("f", "w+b") as file:
@@ -30,6 +32,7 @@ async def test_sizes_around_the_inline_limit(served):
 
 
 @pytest.mark.parametrize("size", [0, MIB - 1, MIB, 2 * MIB, len(DATA)])
+@every_route
 async def test_whole_files(served, size):
     async with ulps.open_filesystem(served.url) as fs:
         assert await fs.write_bytes("f", DATA[:size]) == size
@@ -80,8 +83,8 @@ class Stingy(Wrapper):
         return await self.tree.write(who, handle, offset, data[:999], stability)
 
 
-async def test_short_reads_and_writes_are_continued(export, transport):
-    async with serving(Stingy, export, transport) as server, ulps.open_filesystem(server.url) as fs:
+async def test_short_reads_and_writes_are_continued(export, route):
+    async with serving(Stingy, export, route) as server, ulps.open_filesystem(server.url) as fs:
         await fs.write_bytes("f", DATA[:50_000])
         assert (export / "f").read_bytes() == DATA[:50_000]
         assert await fs.read_bytes("f") == DATA[:50_000]
@@ -95,39 +98,16 @@ class Stuck(Wrapper):
         return Written(Change(), 0, stability, bytes(8))
 
 
-async def test_server_that_makes_no_progress_is_an_error(export, transport):
-    async with serving(Stuck, export, transport) as server, ulps.open_filesystem(server.url) as fs:
+async def test_server_that_makes_no_progress_is_an_error(export, route):
+    async with serving(Stuck, export, route) as server, ulps.open_filesystem(server.url) as fs:
         with raises_errno(errno.EIO):
             await fs.write_bytes("f", b"x")
         with raises_errno(errno.EIO):
             await fs.read_bytes("f")
 
 
-class Forgetful(Wrapper):
-    """Holds unstable writes in memory until a commit, and loses them when it restarts."""
-
-    boots = 0
-    unstable = ()
-
-    def restart(self):
-        self.boots += 1
-        self.unstable = ()
-
-    async def write(self, who, handle, offset, data, stability):
-        self.unstable = (*self.unstable, (who, handle, offset, memoryview(bytes(data))))
-        if stability != Stability.UNSTABLE:
-            await self.commit(who, handle)
-        return Written(Change(), len(data), stability, self.boots.to_bytes(8))
-
-    async def commit(self, who, handle):
-        writes, self.unstable = self.unstable, ()
-        for write in writes:
-            await self.tree.write(*write, Stability.UNSTABLE)
-        return Change(), self.boots.to_bytes(8)
-
-
 @pytest.mark.parametrize("ending", ["fsync", "aclose", "left open", "exception"])
-async def test_forgotten_writes_are_sent_again(export, transport, ending):
+async def test_forgotten_writes_are_sent_again(export, route, ending):
     async def write_across_restarts(server):
         async with ulps.open_filesystem(server.url) as fs:
             file = await fs.open("f", "wb")
@@ -144,7 +124,7 @@ async def test_forgotten_writes_are_sent_again(export, transport, ending):
                 await getattr(file, ending)()
                 assert (export / "f").stat().st_size == 2 * MIB
 
-    async with serving(Forgetful, export, transport) as server:
+    async with serving(Forgetful, export, route) as server:
         if ending == "exception":
             with pytest.raises(KeyError):
                 await write_across_restarts(server)
@@ -153,9 +133,9 @@ async def test_forgotten_writes_are_sent_again(export, transport, ending):
     assert (export / "f").read_bytes() == DATA[:5] + b"newer" + DATA[10 : 2 * MIB]
 
 
-async def test_reads_and_appends_see_forgotten_writes(export, transport):
+async def test_reads_and_appends_see_forgotten_writes(export, route):
     async with (
-        serving(Forgetful, export, transport) as server,
+        serving(Forgetful, export, route) as server,
         ulps.open_filesystem(server.url) as fs,
         await fs.open("f", "a+b") as file,
     ):
@@ -171,9 +151,9 @@ async def test_reads_and_appends_see_forgotten_writes(export, transport):
 
 
 @pytest.mark.parametrize("how", ["file", "path", "open"])
-async def test_resend_does_not_undo_a_truncation(export, transport, how):
+async def test_resend_does_not_undo_a_truncation(export, route, how):
     async with (
-        serving(Forgetful, export, transport) as server,
+        serving(Forgetful, export, route) as server,
         ulps.open_filesystem(server.url) as fs,
         await fs.open("f", "wb") as file,
     ):
@@ -188,8 +168,9 @@ async def test_resend_does_not_undo_a_truncation(export, transport, how):
     assert (export / "f").read_bytes() == b""
 
 
-async def test_open_file_outlives_a_killed_server(server, transport):
-    async with ulps.open_filesystem(server.url(transport)) as fs, await fs.open("f", "w+b") as file:
+@every_route
+async def test_open_file_outlives_a_killed_server(server, route):
+    async with ulps.open_filesystem(server.url(route)) as fs, await fs.open("f", "w+b") as file:
         await file.write(DATA[:MIB])
         server.kill()
         os.truncate(server.directory / "f", 0)  # as a power cut might
@@ -205,22 +186,8 @@ async def test_closing_works_after_unlink(served):
     assert os.listdir(served.path) == []
 
 
-class Gated(Wrapper):
-    """Holds up the first write."""
-
-    def __init__(self, tree):
-        super().__init__(tree)
-        self.arrived, self.released = trio.Event(), trio.Event()
-
-    async def write(self, *arguments):
-        if not self.arrived.is_set():
-            self.arrived.set()
-            await self.released.wait()
-        return await self.tree.write(*arguments)
-
-
-async def test_cancelled_write_does_not_land_on_a_later_one(export, transport):
-    async with serving(Gated, export, transport) as server, ulps.open_filesystem(server.url) as fs:
+async def test_cancelled_write_does_not_land_on_a_later_one(export, route):
+    async with serving(Gated, export, route) as server, ulps.open_filesystem(server.url) as fs:
         file = await fs.open("f", "wb")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(file.pwrite, b"old old", 0)
@@ -234,6 +201,7 @@ async def test_cancelled_write_does_not_land_on_a_later_one(export, transport):
     assert (export / "f").read_bytes() == b"new old"
 
 
+@every_route
 async def test_cancelling_at_any_step_leaves_the_connection_usable(served):
     data = DATA[: 2 * MIB + 1]
 
@@ -279,11 +247,11 @@ class Awkward(Wrapper):
         return await self.tree.readdir(who, directory, cookie, 2, with_nodes=False)
 
 
-async def test_listing_copes_with_an_awkward_server(export, transport):
+async def test_listing_copes_with_an_awkward_server(export, route):
     for size, name in enumerate("abcde"):
         (export / name).write_bytes(bytes(size))
     async with (
-        serving(Awkward, export, transport) as server,
+        serving(Awkward, export, route) as server,
         ulps.open_filesystem(server.url) as fs,
     ):
         sizes = [(entry.name, entry.stat().st_size) for entry in await fs.scandir()]
@@ -294,13 +262,13 @@ async def test_listing_copes_with_an_awkward_server(export, transport):
 class Circular(Wrapper):
     async def readdir(self, who, directory, cookie, count, *, with_nodes):
         entries, _ = await self.tree.readdir(who, directory, 0, count, with_nodes=with_nodes)
-        return [entries[-1]._replace(cookie=cookie % 2 + 1)], False
+        return [entries[-1]._replace(cookie=cookie % 2 + 3)], False  # version 4 reserves 1 and 2
 
 
-async def test_endless_listing_is_an_error(export, transport):
+async def test_endless_listing_is_an_error(export, route):
     (export / "f").touch()
     async with (
-        serving(Circular, export, transport) as server,
+        serving(Circular, export, route) as server,
         ulps.open_filesystem(server.url) as fs,
     ):
         with raises_errno(errno.ELOOP):

@@ -80,11 +80,11 @@ def test_bad_url_is_one_line_with_a_remedy(url, options, words):
     assert "; " in caught.value.strerror
 
 
-async def test_escaped_name_is_reached_over_ipv6(export, transport):
+async def test_escaped_name_is_reached_over_ipv6(export, route):
     (export / "e" / "a?b c%d+e:f").mkdir(parents=True)
     (export / "e" / "a?b c%d+e:f" / "inside").touch()
     with Server(export, "--no-root-squash", host="::1") as server:
-        url = server.url(transport, "e/a%3Fb%20c%25d+e:f", version=3)
+        url = server.url(route, "e/a%3Fb%20c%25d+e:f", version=3)
         async with ulps.open_filesystem(url) as fs:
             assert await fs.listdir() == ["inside"]
 

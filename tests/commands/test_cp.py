@@ -1,6 +1,7 @@
 import errno
 import os
 import pty
+import random
 import signal
 import stat
 import subprocess
@@ -12,6 +13,7 @@ import trio
 from tests.api.servers import Wrapper, serving
 from tests.commands.running import complaint, output, run_beside
 from tests.support.commands import ULPS, background, run_ulps
+from tests.support.transports import version_of
 from tests.support.trees import MIB, describe, make_tree
 from ulps.nfs.model import Entry
 
@@ -107,12 +109,12 @@ class Failing(Wrapper):
         return await self.tree.write(who, handle, offset, data, stability)
 
 
-async def test_failed_copy_changes_nothing(export, transport, local):
+async def test_failed_copy_changes_nothing(export, route, local):
     for top in (export, local):
         (top / "big").write_bytes(bytes(5 * MIB))
         (top / "old").write_text("old")
     before = describe(local)
-    async with serving(Failing, export, transport) as server:
+    async with serving(Failing, export, route) as server:
         up = complaint(await run_beside("cp", local / "big", server.url_of("old")))
         down = complaint(await run_beside("cp", server.url_of("big"), local / "old"))
     assert up == "ulps: 127.0.0.1:/old: No space left on device"
@@ -120,7 +122,7 @@ async def test_failed_copy_changes_nothing(export, transport, local):
     assert describe(export) == describe(local) == before
 
 
-async def test_stopped_copy_leaves_nothing(export, transport, local):
+async def test_stopped_copy_leaves_nothing(export, route, local):
     writing = trio.Event()
 
     class Watched(Wrapper):
@@ -129,7 +131,7 @@ async def test_stopped_copy_leaves_nothing(export, transport, local):
             return await self.tree.write(*arguments)
 
     os.mkfifo(local / "fifo")
-    async with serving(Watched, export, transport) as server:
+    async with serving(Watched, export, route) as server:
         command = (ULPS, "cp", local / "fifo", server.url)
         with (
             open(local / "fifo", "r+b", buffering=0) as fifo,
@@ -143,14 +145,14 @@ async def test_stopped_copy_leaves_nothing(export, transport, local):
     assert os.listdir(export) == []
 
 
-async def test_server_cannot_name_a_file_outside_the_destination(export, transport, local):
+async def test_server_cannot_name_a_file_outside_the_destination(export, route, local):
     class Climbing(Wrapper):
         async def readdir(self, who, directory, cookie, count, *, with_nodes):
             handle, attributes = await self.tree.lookup(who, directory, b"f")
             return [Entry(1, b"../escaped", 1, attributes, handle)], True
 
     (export / "f").touch()
-    async with serving(Climbing, export, transport) as server:
+    async with serving(Climbing, export, route) as server:
         line = complaint(await run_beside("cp", "-r", server.url, local / "copy"))
     assert "a name that no file can have" in line
     assert os.listdir(local) == []
@@ -189,3 +191,48 @@ def test_local_copy_needs_no_server(local):
     (local / "a:b").write_text("text")
     run_ulps("cp", "a:b", "c", cwd=local)
     assert (local / "c").read_text() == "text"
+
+
+async def traffic_of_copy(url_of, export, local):
+    """Copy a file from one URL to another, and return how many bytes crossed the wire."""
+    data = random.Random(5).randbytes(3 * MIB + 1)
+    (export / "original").write_bytes(data)
+    (export / "original").chmod(0o440)
+    await cp(url_of("original"), url_of("copy"), "--pcap", local / "traffic")
+    assert ((export / "copy").read_bytes(), mode_of(export / "copy")) == (data, 0o440)
+    assert sorted(os.listdir(export)) == ["copy", "original"]
+    return (local / "traffic").stat().st_size
+
+
+async def test_copy_within_a_server_stays_there_on_version_4_2(served, route, local):
+    traffic = await traffic_of_copy(served.url_of, served.path, local)
+    assert traffic < MIB / 10 if version_of(route) == "4.2" else traffic > 6 * MIB
+
+
+@pytest.mark.parametrize("route", ["tcp+4.2"])
+@pytest.mark.parametrize("refusal", [errno.EOPNOTSUPP, errno.EXDEV])
+async def test_server_that_will_not_copy_is_read_and_written(export, route, local, refusal):
+    class Unwilling(Wrapper):
+        async def copy(self, *_):
+            raise OSError(refusal, "no")
+
+    async with serving(Unwilling, export, route) as server:
+        assert await traffic_of_copy(server.url_of, export, local) > 6 * MIB
+
+
+@pytest.mark.parametrize("route", ["tcp+4.2"])
+async def test_short_copies_are_continued_and_a_failed_one_changes_nothing(export, route, local):
+    class Piecemeal(Wrapper):
+        room = 4 * MIB
+
+        async def copy(self, who, source, offset, to, to_offset, length):
+            if offset >= self.room:
+                raise OSError(errno.ENOSPC, "full")
+            return await self.tree.copy(who, source, offset, to, to_offset, min(length, MIB - 1))
+
+    async with serving(Piecemeal, export, route) as server:
+        assert await traffic_of_copy(server.url_of, export, local) < MIB / 10
+        before, server.room = describe(export), MIB
+        done = await run_beside("cp", server.url_of("original"), server.url_of("third"))
+    assert complaint(done) == "ulps: 127.0.0.1:/third: No space left on device"
+    assert describe(export) == before

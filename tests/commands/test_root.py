@@ -40,31 +40,31 @@ def test_misuse(arguments, words, status):
     assert words in complaint(run_ulps(*arguments, check=False), status)
 
 
-def test_refused_connection(transport):
+def test_refused_connection(route):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unlistening.getsockname()[1]}"
-        line = complaint(run_ulps("ls", nfs_url(transport, address), check=False))
+        line = complaint(run_ulps("ls", nfs_url(route, address), check=False))
     assert address in line
     assert "refused" in line
     assert "; " in line
 
 
-async def test_missing_export(export, transport):
-    async with serving(Wrapper, export, transport, path=b"/data") as server:
+async def test_missing_export(export, route):
+    async with serving(Wrapper, export, route, path=b"/data") as server:
         line = complaint(await run_beside("ls", server.url_of("date")))
     assert "does not export '/date'; it exports '/data'" in line
 
 
-async def test_denied_client(export, transport):
-    async with serving(Wrapper, export, transport, grant=None) as server:
+async def test_denied_client(export, route):
+    async with serving(Wrapper, export, route, grant=None) as server:
         line = complaint(await run_beside("ls", server.url))
     assert "denies this client" in line
     assert "--allow" in line
 
 
-def test_missing_file_is_named_safely(server, transport):
-    line = complaint(run_ulps("cat", server.url(transport, "a%0A%1B%FF"), check=False))
+def test_missing_file_is_named_safely(server, route):
+    line = complaint(run_ulps("cat", server.url(route, "a%0A%1B%FF"), check=False))
     assert line == r"ulps: 127.0.0.1:/a\n\x1b\xff: No such file or directory"
 
 
@@ -88,7 +88,7 @@ def test_closed_pipe_is_quiet_but_a_full_disk_is_not(server, command):
     assert "No space left" in complaint(failed)
 
 
-async def test_ctrl_c_is_quiet(export, transport):
+async def test_ctrl_c_is_quiet(export, route):
     reading = trio.Event()
 
     class Silent(Wrapper):
@@ -100,7 +100,7 @@ async def test_ctrl_c_is_quiet(export, transport):
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     (export / "f").touch()
-    async with serving(Silent, export, transport) as server:
+    async with serving(Silent, export, route) as server:
         options = {"stderr": subprocess.PIPE, "preexec_fn": heed_ctrl_c}
         with background(ULPS, "cat", server.url_of("f"), **options) as process:
             await reading.wait()

@@ -10,7 +10,8 @@ import pytest
 from tests.mount.mounts import mounted
 from tests.support.commands import Server
 from tests.support.requirements import require_fuse
-from tests.support.transports import TRANSPORTS
+from tests.support.routes import ROUTES
+from tests.support.transports import version_of
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Views:
     local: Path
     first: Path
     second: Path
+    version: str
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -27,19 +29,20 @@ def fuse():
     require_fuse()
 
 
-@pytest.fixture(scope="package", params=TRANSPORTS)
+@pytest.fixture(scope="package", params=ROUTES)
 def whole_export(request, tmp_path_factory):
     export, first, second = map(tmp_path_factory.mktemp, ["export", "first", "second"])
     with Server(export, "--no-root-squash") as server, ExitStack() as mounts:
         for path in (first, second):
             mounts.enter_context(mounted(server.url(request.param), path))
-        yield Views(export, first, second)
+        yield Views(export, first, second, version_of(request.param))
 
 
 @pytest.fixture
 def views(whole_export):
     local = Path(tempfile.mkdtemp(dir=whole_export.local))
-    return Views(local, whole_export.first / local.name, whole_export.second / local.name)
+    first, second = whole_export.first / local.name, whole_export.second / local.name
+    return Views(local, first, second, whole_export.version)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import pytest
 from tests.mount.mounts import detach, mount_table_entry, mounted, opened, paused
 from tests.support.commands import PATIENCE, ULPS, background, end, run, run_ulps, wait_until
 from tests.support.requirements import require_root
+from tests.support.routes import rdma_routes
 from tests.support.users import as_ordinary_user, give_to_ordinary_user
 
 UNUSED_URL = "nfs://127.0.0.1:1/"  # for failures that come before any connection
@@ -35,9 +36,10 @@ def processes_naming(path):
     return found
 
 
-def test_background_mount_works_on_return_and_ends_on_unmount(server, export, mount_point):
+@rdma_routes
+def test_background_mount_works_on_return_and_ends_on_unmount(server, export, mount_point, route):
     (export / "below, é").mkdir()
-    url = server.url(path="below,%20é")
+    url = server.url(route, path="below,%20é")
     try:
         done = run_ulps("mount", url, mount_point, "-o", "noexec,timeout=30", "-o", "nosuid")
         assert (done.stdout, done.stderr) == ("", "")
@@ -53,17 +55,19 @@ def test_background_mount_works_on_return_and_ends_on_unmount(server, export, mo
     assert (export / "below, é/f").read_text() == "through"
 
 
-def test_read_only(server, export, mount_point):
+@rdma_routes
+def test_read_only(server, export, mount_point, route):
     (export / "f").write_text("fixed")
-    with mounted(server.url(), mount_point, "rw,ro"):
+    with mounted(server.url(route), mount_point, "rw,ro"):
         assert (mount_point / "f").read_text() == "fixed"
         with pytest.raises(OSError, match=os.strerror(errno.EROFS)):
             (mount_point / "f").unlink()
 
 
+@rdma_routes
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
-def test_signal_saves_open_files_and_unmounts(server, export, mount_point, how):
-    with mounted(server.url(), mount_point) as mount:
+def test_signal_saves_open_files_and_unmounts(server, export, mount_point, how, route):
+    with mounted(server.url(route), mount_point) as mount:
         kept = os.open(mount_point / "kept", os.O_WRONLY | os.O_CREAT)
         gone = os.open(mount_point / "gone", os.O_WRONLY | os.O_CREAT)
         os.unlink(mount_point / "gone")
@@ -77,9 +81,10 @@ def test_signal_saves_open_files_and_unmounts(server, export, mount_point, how):
     assert (export / "kept").read_bytes() == b"x" * 5_000_000
 
 
+@rdma_routes
 @pytest.mark.parametrize("command", [["umount"], ["fusermount3", "-u"]], ids=" ".join)
-def test_unmount_without_a_server(server, mount_point, command):
-    with mounted(server.url(), mount_point) as mount:
+def test_unmount_without_a_server(server, mount_point, command, route):
+    with mounted(server.url(route), mount_point) as mount:
         server.kill()
         # Not `run`: a program that waits for the mount cannot be killed until the mount ends.
         unmounting = subprocess.Popen([*command, mount_point])
@@ -87,8 +92,9 @@ def test_unmount_without_a_server(server, mount_point, command):
         assert mount_table_entry(mount_point) is None
 
 
-def test_sigterm_without_a_server_frees_callers_and_reports_the_loss(server, mount_point):
-    with mounted(server.url(), mount_point, stderr=subprocess.PIPE) as mount:
+@rdma_routes
+def test_sigterm_without_a_server_frees_callers_and_reports_the_loss(server, mount_point, route):
+    with mounted(server.url(route), mount_point, stderr=subprocess.PIPE) as mount:
         unsaved = os.open(mount_point / "f", os.O_WRONLY | os.O_CREAT)
         server.kill()
         os.write(unsaved, b"lost")
@@ -110,27 +116,30 @@ def test_interrupted_start_leaves_nothing(mount_point):
     assert mount_table_entry(mount_point) is None
 
 
-def test_dead_mount_point_is_explained(server, mount_point):
-    with mounted(server.url(), mount_point) as mount:
+@rdma_routes
+def test_dead_mount_point_is_explained(server, mount_point, route):
+    with mounted(server.url(route), mount_point) as mount:
         end(mount.process, signal.SIGKILL)
-        done = run_ulps("mount", server.url(), mount_point, check=False)
+        done = run_ulps("mount", server.url(route), mount_point, check=False)
         assert "fusermount3 -uz" in complaint(done)
 
 
+@rdma_routes
 @pytest.mark.parametrize(
     ("path", "expected"), [("missing", "check the URL's path"), ("f", "only a directory")]
 )
-def test_error_in_the_daemon_reaches_the_caller(server, export, mount_point, path, expected):
+def test_error_in_the_daemon_reaches_the_caller(server, export, mount_point, path, expected, route):
     (export / "f").touch()
-    line = complaint(run_ulps("mount", server.url(path=path), mount_point, check=False))
+    line = complaint(run_ulps("mount", server.url(route, path=path), mount_point, check=False))
     assert f"/{path}: " in line
     assert expected in line
     assert not processes_naming(mount_point)
 
 
-def test_refused_connection(server, mount_point):
+@rdma_routes
+def test_refused_connection(server, mount_point, route):
     server.stop()
-    assert "refused" in complaint(run_ulps("mount", server.url(), mount_point, check=False))
+    assert "refused" in complaint(run_ulps("mount", server.url(route), mount_point, check=False))
 
 
 @pytest.mark.parametrize(
@@ -181,14 +190,15 @@ def test_machine_that_cannot_mount(mount_point, preparation, expected):
     assert expected in complaint(done)
 
 
-def test_fault_in_a_handler_fails_one_request(server, export, mount_point):
+@rdma_routes
+def test_fault_in_a_handler_fails_one_request(server, export, mount_point, route):
     (export / "link").symlink_to("f")
     (export / "f").write_text("fine")
     ulps = ulps_after(
         "import ulps.nfs.connect, ulps.nfs.client\n"
         "for kind in ulps.nfs.client.Client.__subclasses__(): kind.readlink = lambda *_: 1 / 0"
     )
-    with mounted(server.url(), mount_point, ulps=ulps, stderr=subprocess.PIPE) as mount:
+    with mounted(server.url(route), mount_point, ulps=ulps, stderr=subprocess.PIPE) as mount:
         with pytest.raises(OSError, match=os.strerror(errno.EIO)):
             os.readlink(mount_point / "link")
         assert (mount_point / "f").read_text() == "fine"
@@ -196,8 +206,9 @@ def test_fault_in_a_handler_fails_one_request(server, export, mount_point):
         assert b"readlink failed unexpectedly" in mount.process.stderr.read()
 
 
-def test_timeout_fails_calls_and_the_mount_recovers(server, mount_point):
-    with mounted(server.url(), mount_point, "timeout=1"):
+@rdma_routes
+def test_timeout_fails_calls_and_the_mount_recovers(server, mount_point, route):
+    with mounted(server.url(route), mount_point, "timeout=1"):
         with opened(mount_point / "f", os.O_WRONLY | os.O_CREAT) as f, paused(server):
             os.write(f, b"late")
             with pytest.raises(TimeoutError):
@@ -206,11 +217,12 @@ def test_timeout_fails_calls_and_the_mount_recovers(server, mount_point):
         assert (mount_point / "g").read_text() == "back"
 
 
-def test_root_widens_the_kernels_read_ahead(server, tmp_path):
+@rdma_routes
+def test_root_widens_the_kernels_read_ahead(server, tmp_path, route):
     require_root()
     mount_point = tmp_path / "a b"
     mount_point.mkdir()
-    with mounted(server.url(), mount_point):
+    with mounted(server.url(route), mount_point):
         device = mount_point.stat().st_dev
         setting = Path(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb")
         wait_until(lambda: setting.read_text() == "1024\n", "a wider read-ahead")

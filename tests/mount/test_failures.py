@@ -11,15 +11,16 @@ import pytest
 
 from tests.mount.mounts import mounted, opened
 from tests.support.commands import PATIENCE, Server
+from tests.support.routes import every_route, rdma_routes
 from tests.support.trees import MIB
 
 
-def test_open_files_survive_a_rename_and_a_restart(export, mount_point, transport):
+def test_open_files_survive_a_rename_and_a_restart(export, mount_point, route):
     (export / "parent/inner").mkdir(parents=True)
     (export / "parent/inner/f").write_text("before")
     with (
         Server(export, ordinary_user=True) as server,
-        mounted(server.url(transport), mount_point),
+        mounted(server.url(route), mount_point),
         opened(mount_point / "parent/inner", os.O_RDONLY) as directory,
         opened(mount_point / "parent/inner/f", os.O_RDWR) as f,
     ):
@@ -57,9 +58,10 @@ os.close(f)
 """
 
 
-def test_writes_that_a_crash_loses_are_never_missed(server, export, mount_point, transport):
+@every_route
+def test_writes_that_a_crash_loses_are_never_missed(server, export, mount_point, route):
     data = bytes(range(251)) * 12_000
-    with mounted(server.url(transport), mount_point):
+    with mounted(server.url(route), mount_point):
         command = [sys.executable, "-c", WRITER, mount_point / "f"]
         writer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert int(writer.stdout.readline()) == len(data)
@@ -71,12 +73,13 @@ def test_writes_that_a_crash_loses_are_never_missed(server, export, mount_point,
     assert (export / "f").read_bytes() == data + b"end"
 
 
+@rdma_routes
 @pytest.mark.parametrize(
     "report", [os.fsync, lambda f: os.close(os.dup(f))], ids=["fsync", "close"]
 )
-def test_failed_write_is_reported_to_the_writer(server, mount_point, report):
+def test_failed_write_is_reported_to_the_writer(server, mount_point, report, route):
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (8 * MIB, 8 * MIB))
-    with mounted(server.url(), mount_point):
+    with mounted(server.url(route), mount_point):
         with opened(mount_point / "f", os.O_WRONLY | os.O_CREAT) as f:
             os.pwrite(f, b"too far", 9 * MIB)
             assert (mount_point / "f").stat()  # neither this nor a reader takes the error away
@@ -86,9 +89,10 @@ def test_failed_write_is_reported_to_the_writer(server, mount_point, report):
         assert (mount_point / "f").read_bytes() == b""
 
 
-def test_memory_stays_bounded_while_a_large_file_passes(server, mount_point):
+@rdma_routes
+def test_memory_stays_bounded_while_a_large_file_passes(server, mount_point, route):
     block = random.Random(4).randbytes(MIB)
-    with mounted(server.url(), mount_point) as mount:
+    with mounted(server.url(route), mount_point) as mount:
         with open(mount_point / "f", "wb") as f:
             for _ in range(300):
                 f.write(block)

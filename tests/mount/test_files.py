@@ -1,6 +1,5 @@
 """What POSIX promises of a file."""
 
-import errno
 import fcntl
 import mmap
 import os
@@ -121,11 +120,6 @@ def test_locks_hold_within_a_mount(here):
         fcntl.flock(holder, fcntl.LOCK_EX)
         with pytest.raises(BlockingIOError):
             fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def test_extended_attributes_are_refused(here):
-    with pytest.raises(OSError, match=os.strerror(errno.EOPNOTSUPP)):
-        os.setxattr(here, "user.colour", b"red")
 
 
 def test_statfs_is_the_servers(views):

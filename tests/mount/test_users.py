@@ -9,9 +9,12 @@ import pytest
 from tests.mount.mounts import mounted, opened
 from tests.support.commands import Server
 from tests.support.requirements import require_root
+from tests.support.routes import rdma_routes
 from tests.support.users import NOBODY
 
 ALICE, BOB, STAFF = 1001, 1002, 2000
+
+pytestmark = rdma_routes
 
 
 @pytest.fixture(autouse=True)
@@ -34,10 +37,10 @@ def acting_as(uid, *groups):
 
 
 @pytest.fixture
-def shared(export, mount_point, monkeypatch):
+def shared(export, mount_point, monkeypatch, route):
     """The working directory is a mount for all users, of an export that squashes root."""
     export.chmod(0o1777)
-    with Server(export) as server, mounted(server.url(), mount_point, "allow_other"):
+    with Server(export) as server, mounted(server.url(route), mount_point, "allow_other"):
         monkeypatch.chdir(mount_point)
         yield
         monkeypatch.undo()
@@ -118,12 +121,12 @@ def test_write_by_another_user_clears_set_id(shared, export):
 
 @pytest.mark.parametrize("ordinary_server", [True, False])
 def test_read_only_file_is_written_through_its_descriptor(
-    export, mount_point, monkeypatch, ordinary_server
+    export, mount_point, monkeypatch, ordinary_server, route
 ):
     export.chmod(0o777)
     with (
         Server(export, ordinary_user=ordinary_server) as server,
-        mounted(server.url(), mount_point, "allow_other"),
+        mounted(server.url(route), mount_point, "allow_other"),
         monkeypatch.context() as patch,
     ):
         patch.chdir(mount_point)

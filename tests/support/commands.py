@@ -169,8 +169,8 @@ class Server(ServerProcess):
             give_to_ordinary_user(self.directory)
             give_to_ordinary_user(self.state_dir)
 
-    def url(self, transport="iwarp", path="", **query):
-        return nfs_url(transport, self.address, path, **query)
+    def url(self, route="iwarp", path="", **query):
+        return nfs_url(route, self.address, path, **query)
 
     def command_line(self):
         command = super().command_line()

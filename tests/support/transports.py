@@ -17,14 +17,24 @@ TRANSPORTS = list(NFS_URLS)
 RDMA_TRANSPORTS = [name for name in TRANSPORTS if name != "tcp"]
 
 
+def transport_of(route):
+    """A route is a transport, perhaps with the NFS version to pin after a `+`."""
+    return route.partition("+")[0]
+
+
+def version_of(route):
+    return route.partition("+")[2]
+
+
 def device_options(options, devices):
     """`--device` for each of `devices`, unless `options` make a choice of their own."""
     return [] if "--device" in options else [f"--device={name}" for name in devices]
 
 
-def nfs_url(transport, address, path="", **query):
+def nfs_url(route, address, path="", **query):
     """The URL of `path` (already escaped) on the server at `address`, which is HOST[:PORT]."""
-    return _with_query(NFS_URLS[transport].format(address=address, path=path.lstrip("/")), query)
+    url = NFS_URLS[transport_of(route)].format(address=address, path=path.lstrip("/"))
+    return _with_query(url, {"version": version_of(route), **query} if "+" in route else query)
 
 
 def disk_url(transport, address, iqn, lun=0, *, account=None, **query):
