@@ -262,7 +262,8 @@ async def test_listing_copes_with_an_awkward_server(export, route):
 class Circular(Wrapper):
     async def readdir(self, who, directory, cookie, count, *, with_nodes):
         entries, _ = await self.tree.readdir(who, directory, 0, count, with_nodes=with_nodes)
-        return [entries[-1]._replace(cookie=cookie % 2 + 3)], False  # version 4 reserves 1 and 2
+        [entry] = [each for each in entries if each.name == b"f"]
+        return [entry._replace(cookie=cookie % 2 + 3)], False  # NFSv4 reserves 1 and 2
 
 
 async def test_endless_listing_is_an_error(export, route):

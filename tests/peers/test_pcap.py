@@ -80,7 +80,7 @@ def test_nfs_from_both_ends(plain_ports, export, tmp_path, transport, host):
     captures = [tmp_path / "client.pcap", tmp_path / "server.pcap"]
     options = ["--device", transport, "--no-root-squash", "--pcap", captures[1]]
     with Server(export, *options, host=host) as server:
-        urls = server.url(transport, "data"), server.url(transport, "copy")
+        urls = [server.url(transport, name, version=3) for name in ("data", "copy")]
         run_ulps("cp", *urls, "--pcap", captures[0])
     assert (export / "copy").read_bytes() == DATA
     for path in captures:
@@ -124,19 +124,21 @@ def test_background_mount_keeps_a_relative_path(plain_ports, export, tmp_path):
     (tmp_path / "mounted").mkdir()
     with Server(export, "--no-root-squash") as server:
         try:
-            run_ulps("mount", server.url("iwarp"), "mounted", "--pcap", "m.pcap", cwd=tmp_path)
+            run_ulps("mount", server.url("iwarp+4.2"), "mounted", "--pcap", "m.pcap", cwd=tmp_path)
             assert run("cat", tmp_path / "mounted/data", text=False).stdout == DATA
             (tmp_path / "m.pcap").rename(tmp_path / "kept.pcap")
-            found = decode(tmp_path / "kept.pcap", "nfs.procedure_v3")
+            found = decode(tmp_path / "kept.pcap", "nfs.opcode")
         finally:
             detach(tmp_path / "mounted")
-    assert NFS_READ in found["nfs.procedure_v3"]
+    assert "25" in found["nfs.opcode"]  # READ
 
 
 def test_capture_is_whole_after_an_error_and_after_sigkill(plain_ports, export, tmp_path):
     captures = [tmp_path / "client.pcap", tmp_path / "server.pcap"]
     with Server(export, "--pcap", captures[1]) as server:
-        complaint(run_ulps("cat", server.url("tcp", "absent"), "--pcap", captures[0], check=False))
+        complaint(
+            run_ulps("cat", server.url("tcp+3", "absent"), "--pcap", captures[0], check=False)
+        )
         assert server.stop(signal.SIGKILL) == -signal.SIGKILL
     for path in captures:
         assert "2" in decode(path, "nfs.status")["nfs.status"]  # NFS3ERR_NOENT

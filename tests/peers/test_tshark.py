@@ -52,8 +52,8 @@ def capture(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("tshark")
     tree = make_tree(scratch / "tree", SIZES, long_names=40)
     with watched_server(scratch) as (server, capture):
-        run_ulps("cp", "-r", tree, server.url("iwarp", "tree"))
-        run_ulps("cp", "-r", server.url("iwarp", "tree"), scratch / "copy")
+        run_ulps("cp", "-r", tree, server.url("iwarp+3", "tree"))
+        run_ulps("cp", "-r", server.url("iwarp+3", "tree"), scratch / "copy")
         run(sys.executable, "-m", long_call.__name__, server.port, cwd=CHECKOUT)
     return capture
 
@@ -117,8 +117,8 @@ def test_odd_chunk_lacks_only_its_padding(tmp_path):
     """Chunks carry no XDR padding (RFC 8166, 3.4.5.2 and 3.4.6.2); tshark 4.0 expects some."""
     (tmp_path / "odd").write_bytes(bytes(70_001))
     with watched_server(tmp_path) as (server, capture):
-        run_ulps("cp", tmp_path / "odd", server.url("iwarp", "odd"))
-        run_ulps("cat", server.url("iwarp", "odd"))
+        run_ulps("cp", tmp_path / "odd", server.url("iwarp+3", "odd"))
+        run_ulps("cat", server.url("iwarp+3", "odd"))
     details = capture.tshark("-V", "-Y", "!udp")
     assert details.count("length: 70001\n        contents: <DATA>\n") == 2
     assert details.count("[Malformed Packet: ") == details.count("fill bytes: opaque data<TRUNC")

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -23,9 +24,8 @@ def refused(status):
 
 def connect(address, transport="tcp"):
     host, _, port = address.rpartition(":")
-    return open_client(
-        Source(host=host.strip("[]"), port=int(port), path=b"/", device=transport, timeout=30)
-    )
+    source = Source(host=host.strip("[]"), port=int(port), path=b"/", device=transport, timeout=30)
+    return open_client(replace(source, versions=("3",)))
 
 
 async def walk(tree, path, who=ME):
