@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import trio
 
+from tests.nfs.v4.client_meddling import install_meddler
 from tests.nfs.v4.speaking import connect
 from tests.support.transports import address_of
 from ulps.nfs.errors import Status
@@ -77,3 +78,9 @@ async def bench(nursery, export, tmp_path):
 async def speaker(bench):
     """A client with a session, on a server of `export` that does not squash root."""
     return await bench.client()
+
+
+@pytest.fixture
+def meddler(monkeypatch):
+    """Sees, and may answer, the requests of every version 4 client in this process."""
+    return install_meddler(monkeypatch)

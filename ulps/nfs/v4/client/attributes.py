@@ -147,7 +147,7 @@ class Translator:
             raise protocol_error("the server gives a file no type that we know")
         uid, gid = self.owners.uid_of(user), self.owners.gid_of(group)
         fields = _TYPES[kind], mode & 0o7777, links, uid, gid, size, used, *device, _fsid(fsid)
-        return Attributes._make((*fields, *rest))
+        return Attributes(*fields, *rest)
 
 
 def only(new: NewAttributes, mask: int) -> tuple[NewAttributes, NewAttributes]:

@@ -28,7 +28,7 @@ from .names import NameOperations
 from .root import find_root
 from .slots import Shape
 
-FAREWELL_TIMEOUT = 1.0
+FAREWELL_TIMEOUT = 3.0
 """Seconds for giving back our state. What remains then ends with the lease."""
 MAX_COPY = 64 << 20
 """In one request, so that it ends well within the timeout."""
