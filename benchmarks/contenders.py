@@ -11,10 +11,10 @@ from tests.support.tgt import tgt
 SFTP_PORT = 2222
 
 
-def our_nfs(transport, stage):
+def our_nfs(route, stage):
     """Like every server's contender, returns a label and the export's URL."""
     server = stage.keep("ulps serve", lambda: Server(stage.export, "--no-root-squash"))
-    return "ulps", server.url(transport)
+    return "ulps", server.url(route)
 
 
 def ganesha_nfs(stage):
@@ -64,9 +64,9 @@ def ulps_mount(url, mountpoint):
 
 
 @contextmanager
-def our_mount(transport, stage):
+def our_mount(route, stage):
     """Like every mount's contender, yields a label while the export is mounted."""
-    label, url = our_nfs(transport, stage)
+    label, url = our_nfs(route, stage)
     with ulps_mount(url, stage.mountpoint):
         yield label
 

@@ -123,17 +123,17 @@ def peak_mebibytes(process):
     return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) / 1024
 
 
-def peak_memory(stage, transport):
+def peak_memory(stage, route):
     path = stage.mountpoint / "large"
     mount_peaks = []
     with (
         tempfile.TemporaryDirectory(dir=stage.scratch) as export,
         Server(export, "--no-root-squash") as server,
     ):
-        with ulps_mount(server.url(transport), stage.mountpoint) as mount:
+        with ulps_mount(server.url(route), stage.mountpoint) as mount:
             write_copies(stage.source, path, MEMORY_FILE_COPIES)
             mount_peaks.append(peak_mebibytes(mount))
-        with ulps_mount(server.url(transport), stage.mountpoint) as mount, path.open("rb") as file:
+        with ulps_mount(server.url(route), stage.mountpoint) as mount, path.open("rb") as file:
             for _ in range(MEMORY_FILE_COPIES):
                 assert all(file.read(MIB) == piece for piece in pieces(stage.source))
             mount_peaks.append(peak_mebibytes(mount))

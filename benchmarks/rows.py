@@ -7,8 +7,9 @@ from benchmarks import contenders, loads
 from benchmarks.pattern import BLOCK, MIB, Pattern
 
 
-def our_export(transport):
-    return partial(contenders.exported, partial(contenders.our_nfs, transport))
+def our_export(transport, version="3"):
+    """Version 3 is what the peer's client, libnfs, speaks."""
+    return partial(contenders.exported, partial(contenders.our_nfs, f"{transport}+{version}"))
 
 
 def our_disk(transport):
@@ -17,7 +18,7 @@ def our_disk(transport):
 
 NFS = our_export("iwarp"), partial(contenders.exported, contenders.ganesha_nfs)
 ISER = our_disk("iwarp"), contenders.tuned_tgt
-OUR_MOUNT = partial(contenders.our_mount, "iwarp")
+OUR_MOUNT = partial(contenders.our_mount, "iwarp+3")
 SCATTER = MIB + BLOCK  # a stride that defeats read-ahead; qemu-img has no random offsets
 PATTERNS = {
     "read": ("1 MiB reads, depth 8", Pattern(MIB, 8, MIB, per_mib=2)),
@@ -44,12 +45,22 @@ def through_api(title, pattern, ours, peer):
     return Row(title, pattern.unit, entries)
 
 
-def on_both_devices(title, pattern, ours):
+def among_ours(title, pattern, by_label):
     entries = [
-        (partial(loads.our_client, pattern), partial(contenders.labelled, name, ours(name.lower())))
-        for name in ("RoCE", "iWARP")
+        (partial(loads.our_client, pattern), partial(contenders.labelled, label, contender))
+        for label, contender in by_label.items()
     ]
-    return Row(f"{title}, over RoCE", pattern.unit, entries)
+    return Row(title, pattern.unit, entries)
+
+
+def on_both_devices(title, pattern, ours):
+    by_label = {name: ours(name.lower()) for name in ("RoCE", "iWARP")}
+    return among_ours(f"{title}, over RoCE", pattern, by_label)
+
+
+def in_both_versions(title, pattern):
+    by_label = {f"v{version}": our_export("iwarp", version) for version in ("4.2", "3")}
+    return among_ours(f"{title}, in NFSv4.2", pattern, by_label)
 
 
 def through_mount(title, unit, load, ours=OUR_MOUNT):
@@ -59,13 +70,14 @@ def through_mount(title, unit, load, ours=OUR_MOUNT):
 ROWS = {
     **{f"nfs-{name}": through_api(*load, *NFS) for name, load in PATTERNS.items()},
     "nfs-read-roce": on_both_devices(*PATTERNS["read"], our_export),
+    **{f"nfs4-{name}": in_both_versions(*PATTERNS[name]) for name in ("read", "write", "4k-32")},
     "mount-read": through_mount("sequential read through a new mount", "MB/s", loads.read_file),
     "mount-write": through_mount("sequential write and fsync", "MB/s", loads.write_file),
     "mount-untar": through_mount("unpacking small files", "files/s", loads.untar),
     "memory": Row(
         "peak memory while 8 times --size (4 GiB) is written and read, on disk; one round",
         "MiB",
-        [(loads.peak_memory, "iwarp")],
+        [(loads.peak_memory, "iwarp+3")],
         most_rounds=1,
     ),
     **{f"iser-{name}": through_api(*load, *ISER) for name, load in PATTERNS.items()},
