@@ -60,3 +60,14 @@ TCP = Link(SIW.number, device="tcp")  # shares siw's cable
 def over(*links):
     """Run a test with `link` as each of these, instead of all."""
     return pytest.mark.parametrize("link", links, ids=str)
+
+
+# A route is a link and an NFS version. Every pair would take too long, so tests share them out.
+ROUTES = [(SIW, "4.2"), (RXE, "4.2"), (RXE_JUMBO, "3"), (TCP, "4.2")]
+OTHER_ROUTES = [(SIW, "3"), (RXE, "3"), (RXE_JUMBO, "4.2"), (TCP, "3")]
+BOTH_FABRICS = [(SIW, "4.2"), (RXE, "4.2")]
+
+
+def along(*routes):
+    """Run a test with `link` and `version` as each of these."""
+    return pytest.mark.parametrize(("link", "version"), routes, ids=str)

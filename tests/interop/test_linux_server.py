@@ -1,13 +1,17 @@
 """Our API, commands and mount use Linux's server."""
 
 import errno
+import os
 import shutil
+import sys
 
 import pytest
 
 import ulps
-from tests.interop.links import TCP, over
+from tests.interop.links import BOTH_FABRICS, OTHER_ROUTES, ROUTES, RXE, SIW, TCP, along, over
+from tests.interop.locks import check_locks_exclude_each_other
 from tests.mount.mounts import mounted
+from tests.support import workloads
 from tests.support.commands import ULPS, run, run_ulps
 from tests.support.requirements import require_fuse
 from tests.support.transports import nfs_url
@@ -28,10 +32,18 @@ def empty_exports(linux):
 
 
 @pytest.fixture
-def url_of(link):
-    return lambda path="", **query: nfs_url(link.device, link.guest, f"{EXPORT}/{path}", **query)
+def url_of(link, version):
+    route = f"{link.device}+{version}"
+    return lambda path="", **query: nfs_url(route, link.guest, f"{EXPORT}/{path}", **query)
 
 
+@over(SIW, RXE)
+async def test_highest_version_is_chosen(link):
+    async with ulps.open_filesystem(nfs_url(link.device, link.guest, EXPORT)) as fs:
+        assert fs.version == "4.2"
+
+
+@along(*ROUTES, (SIW, "3"))
 def test_cp_takes_a_tree_there_and_back(linux, url_of, traffic, tree, guest_tree, tmp_path):
     run_ulps("cp", "-r", tree, url_of("tree"), timeout=COPY_TIMEOUT)
     linux.run(f"diff -r --no-dereference {guest_tree} {EXPORT}/tree")
@@ -40,6 +52,7 @@ def test_cp_takes_a_tree_there_and_back(linux, url_of, traffic, tree, guest_tree
     traffic.check_full_packets()
 
 
+@along(*BOTH_FABRICS, (RXE, "3"))
 def test_mount_takes_a_tree_there_and_back(linux, url_of, tmp_path):
     require_fuse()
     tree = make_tree(tmp_path / "tree", [0, 1, 4000, MIB + 1], long_names=10)
@@ -53,6 +66,16 @@ def test_mount_takes_a_tree_there_and_back(linux, url_of, tmp_path):
     assert linux.run(f"ls -A {EXPORT}") == ""
 
 
+@along(*BOTH_FABRICS, (SIW, "3"))
+@pytest.mark.parametrize("name", ["git", "sqlite_rollback"])
+def test_workload_on_our_mount(url_of, name, tmp_path):
+    require_fuse()
+    with mounted(url_of(), tmp_path / "mnt") as mount:
+        command = ["env", "WORKLOADS_SHRINK=16", sys.executable, workloads.__file__]
+        assert run(*command, mount.path, name, timeout=COPY_TIMEOUT).stdout == f"{name} ok\n"
+
+
+@along(*OTHER_ROUTES, (SIW, "4.2"), (RXE, "4.1"))
 async def test_api_changes_bytes_and_names(linux, url_of, tree):
     data = (tree / f"sizes/{3 * MIB + 3}").read_bytes()
     async with ulps.open_filesystem(url_of()) as fs:
@@ -75,6 +98,46 @@ async def test_api_changes_bytes_and_names(linux, url_of, tree):
     assert linux.run(f"tail -c +{MIB - 1} {EXPORT}/directory/second | head -c 4 || true") == "seam"
 
 
+@along(*BOTH_FABRICS, (SIW, "4.1"))
+async def test_locks_exclude_each_other(linux, url_of):
+    linux.run(f"touch {EXPORT}/file")
+    await check_locks_exclude_each_other(linux, f"{EXPORT}/file", url_of())
+
+
+@along(*BOTH_FABRICS)
+def test_server_makes_the_copy(linux, url_of, link, traffic, guest_tree):
+    original = f"{guest_tree}/sizes/{3 * MIB + 3}"
+    linux.run(f"cp {original} {EXPORT}/first")
+    run_ulps("cp", url_of("first"), url_of("second"))
+    linux.run(f"cmp {original} {EXPORT}/second")
+    assert traffic.counted()[link.device] < MIB // 8
+
+
+@along(*BOTH_FABRICS)
+async def test_extended_attributes(linux, url_of, tmp_path):
+    require_fuse()
+
+    def on_linux(expression):
+        program = f"import os; print({expression})"
+        return linux.run(f'cd {EXPORT}; {sys.executable} -IS -c "{program}"').strip()
+
+    large = b"odd" * 7001  # too much to go inline, either way
+    linux.run(f"touch {EXPORT}/file")
+    on_linux("os.setxattr('file', 'user.theirs', b'hello')")
+    async with ulps.open_filesystem(url_of()) as fs:
+        assert await fs.listxattr("file") == ["user.theirs"]
+        assert await fs.getxattr("file", "user.theirs") == b"hello"
+        await fs.setxattr("file", "user.large", large)
+        with pytest.raises(FileExistsError):
+            await fs.setxattr("file", "user.theirs", b"", os.XATTR_CREATE)
+    with mounted(url_of(), tmp_path / "mnt") as mount:
+        assert os.getxattr(mount.path / "file", "user.large") == large
+        os.removexattr(mount.path / "file", "user.theirs")
+    seen = on_linux("os.listxattr('file'), os.getxattr('file', 'user.large') == b'odd' * 7001")
+    assert seen == "['user.large'] True"
+
+
+@along((SIW, "3"), (RXE, "3"), (TCP, "3"))
 def test_mountport_needs_no_rpcbind(linux, url_of):
     linux.run(f"echo hello > {EXPORT}/file; kill -STOP $(pidof rpcbind)")
     try:
@@ -83,16 +146,17 @@ def test_mountport_needs_no_rpcbind(linux, url_of):
         linux.run("kill -CONT $(pidof rpcbind)")
 
 
-def test_ipv6(linux, link):
+@along(*OTHER_ROUTES, (SIW, "4.2"))
+def test_ipv6(linux, link, version):
     linux.run(f"echo hello > {EXPORT}/file")
-    url = nfs_url(link.device, f"[{link.guest6}]", f"{EXPORT}/file")
+    url = nfs_url(link.device, f"[{link.guest6}]", f"{EXPORT}/file", version=version)
     assert run_ulps("cat", url).stdout == "hello\n"
 
 
-@over(TCP)
-def test_secure_export_takes_root_and_explains_itself_to_others(linux, link):
+@along((TCP, "3"), (TCP, "4.2"))
+def test_secure_export_takes_root_and_explains_itself_to_others(linux, link, version):
     linux.run(f"echo hello > {SECURE_EXPORT}/file")
-    url = nfs_url(link.device, link.guest, f"{SECURE_EXPORT}/file")
+    url = nfs_url(link.device, link.guest, f"{SECURE_EXPORT}/file", version=version)
     assert run_ulps("cat", url).stdout == "hello\n"
     refused = run(*as_ordinary_user([ULPS, "cat", url]), check=False)
     assert refused.returncode != 0
