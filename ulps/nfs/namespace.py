@@ -88,14 +88,21 @@ class Namespace(FileTree):
                 return path
         return None
 
-    async def crossings(self, directory: Handle) -> dict[bytes, Handle]:
-        """The names in `directory` that lead out of its tree, and where to."""
+    async def crossings(self, directory: Handle) -> dict[bytes, Entry]:
+        """The names in `directory` that lead out of its tree, with handles, in cookie order."""
         path = await self._path_of(directory)
         if path is None:
             return {}
-        found = {name: await self._locate((*path, name)) for name in self._children[path]}
-        own = directory[:HANDLE_PREFIX_SIZE]
-        return {name: handle for name, handle in found.items() if not handle.startswith(own)}
+        found = {}
+        for entry in self._entries(path):
+            handle = await self._locate((*path, entry.name))
+            if not handle.startswith(directory[:HANDLE_PREFIX_SIZE]):
+                found[entry.name] = entry._replace(handle=handle)
+        return found
+
+    def _entries(self, path: Path) -> list[Entry]:
+        numbered = sorted((_number((*path, name)), name) for name in self._children[path])
+        return [Entry(number, name, number) for number, name in numbered]
 
     async def above(self, directory: Handle) -> Handle | None:
         """The parent of an export's root or of one of our own directories. Otherwise None."""
@@ -154,8 +161,7 @@ class Namespace(FileTree):
         self, who: Credentials, directory: Handle, cookie: int, count: int, *, with_nodes: bool
     ) -> tuple[list[Entry], bool]:
         path = self._own_path(directory)
-        numbered = sorted((_number((*path, name)), name) for name in self._children[path])
-        rest = [Entry(number, name, number) for number, name in numbered if number > cookie]
+        rest = [entry for entry in self._entries(path) if entry.cookie > cookie]
         page = rest[:count]
         if with_nodes:
             for index, entry in enumerate(page):

@@ -99,10 +99,10 @@ async def test_an_export_inside_another(exports, tmp_path, way):
         assert (await entries(speaker, walk(b"x", b"y"))).keys() == {b"1"}
         await check_way_down_and_up(speaker, b"x", b"y")
         found = await entries(speaker, walk(b"x"), "filehandle")
-        if way == "a directory":
-            assert found.keys() == {b"own"}
-        else:
-            assert found == {b"y": {"filehandle": await speaker.handle(b"x", b"y")}}
+        assert found.pop(b"y") == {"filehandle": await speaker.handle(b"x", b"y")}
+        assert list(found) == ([b"own"] if way == "a directory" else [])
+        one_by_one = await entries(speaker, ROOT, "type", size=60)
+        assert one_by_one == {b"0": {"type": FileType.REGULAR}, b"x": {"type": FileType.DIRECTORY}}
 
 
 async def test_a_client_sees_only_what_it_may_use(exports):

@@ -107,7 +107,10 @@ _GETTERS: dict[Attribute, Callable[[_Subject], Any]] = {
     **_OF_USAGE,
 }
 _ALL = mask_of(*_GETTERS) | WRITE_ONLY
-SUPPORTED = {1: _ALL & ~mask_of(Attribute.CHANGE_ATTR_TYPE, Attribute.XATTR_SUPPORT), 2: _ALL}
+SUPPORTED: dict[int, int] = {
+    1: _ALL & ~mask_of(Attribute.CHANGE_ATTR_TYPE, Attribute.XATTR_SUPPORT),
+    2: _ALL,
+}
 """By minor version."""
 
 

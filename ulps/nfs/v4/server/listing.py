@@ -3,7 +3,7 @@
 from ....rpc.xdr import UNIT, padding
 from ...errors import Status, error_for, status_of
 from ...export import FileTree
-from ...model import Entry, Handle
+from ...model import Entry
 from ..wire import files
 from ..wire import operations as ops
 from ..wire.attributes import Attribute, mask_of, named_by, pack
@@ -26,23 +26,17 @@ def _size(name: bytes, attributes: Packed) -> int:
 
 @handles(ops.READDIR)
 async def _readdir(compound: Compound, call: files.ReaddirArguments) -> files.Listing:
-    tree, who = compound.enter()
+    tree, _ = compound.enter()
     directory, plan = compound.handle, plan_for(call.wanted, compound.minor)
     if call.cookie in _RESERVED_COOKIES:
         raise error_for(Status.BAD_COOKIE)
     room = min(call.max_size, compound.room, files.MAX_LISTING) - _LISTING_OVERHEAD
     typical = await describe(compound, plan, tree, directory, await tree.getattr(directory))
     count = min(max(room // _size(b"a typical name", typical), 1), MAX_ENTRIES_PER_REPLY)
-    with_nodes = bool(plan.mask & ~_WITHOUT_LOOKUP)
-    found, at_end = await tree.readdir(
-        who, directory, call.cookie, count + len(_DOTS), with_nodes=with_nodes
-    )
-    crossings = await compound.visitor.namespace.crossings(directory)
+    found, at_end = await _page(compound, call.cookie, count, bool(plan.mask & ~_WITHOUT_LOOKUP))
     entries = []
     for entry in found:
-        if entry.name in _DOTS:
-            continue
-        attributes = await _describe_entry(compound, plan, tree, entry, crossings.get(entry.name))
+        attributes = await _describe_entry(compound, plan, tree, entry)
         if attributes is None:
             continue
         room -= _size(entry.name, attributes)
@@ -56,15 +50,31 @@ async def _readdir(compound: Compound, call: files.ReaddirArguments) -> files.Li
     return files.Listing(bytes(8), entries, at_end)
 
 
+async def _page(
+    compound: Compound, cookie: int, count: int, with_nodes: bool
+) -> tuple[list[Entry], bool]:
+    """The ways into other exports come first, whether or not the directory has such names."""
+    tree, who = compound.enter()
+    crossings = await compound.visitor.namespace.crossings(compound.handle)
+    first = []
+    if not cookie or any(entry.cookie == cookie for entry in crossings.values()):
+        first, cookie = [entry for entry in crossings.values() if entry.cookie > cookie], 0
+    hidden = {*_DOTS, *crossings}
+    own, at_end = await tree.readdir(
+        who, compound.handle, cookie, count + len(hidden), with_nodes=with_nodes
+    )
+    return first + [entry for entry in own if entry.name not in hidden], at_end
+
+
 async def _describe_entry(
-    compound: Compound, plan: Plan, tree: FileTree, entry: Entry, crossing: Handle | None
+    compound: Compound, plan: Plan, tree: FileTree, entry: Entry
 ) -> Packed | None:
     """None if the name has just gone."""
     handle, attributes, status = entry.handle, entry.attributes, int(Status.OK)
     try:
-        if crossing is not None:
-            tree, _ = compound.visitor.enter(crossing, compound.request.who)
-            handle, attributes = crossing, await tree.getattr(crossing)
+        if handle is not None and attributes is None:
+            tree, _ = compound.visitor.enter(handle, compound.request.who)
+            attributes = await tree.getattr(handle)
         elif attributes is None and plan.mask & ~_WITHOUT_LOOKUP:
             handle, attributes = await tree.lookup(compound.enter()[1], compound.handle, entry.name)
         if handle is not None and attributes is not None:

@@ -63,8 +63,8 @@ async def _in_tree(compound: Compound, name: bytes) -> Handle:
 async def _child(compound: Compound, name: bytes) -> Handle:
     directory = compound.handle
     check_name(name)
-    crossings = await compound.visitor.namespace.crossings(directory)
-    return crossings.get(name) or await _in_tree(compound, name)
+    crossing = (await compound.visitor.namespace.crossings(directory)).get(name)
+    return (crossing and crossing.handle) or await _in_tree(compound, name)
 
 
 async def _parent(compound: Compound) -> Handle:
