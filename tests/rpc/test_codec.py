@@ -27,7 +27,7 @@ def all_codecs():
             elif isinstance(value, compound.Operation):
                 found.setdefault(value.arguments, f"{label}.arguments")
                 found.setdefault(value.reply, f"{label}.reply")
-    for attribute in attributes.Attribute:
+    for attribute in {id(each.declaration): each for each in attributes.Attribute}.values():
         found[Codec(attribute.declaration)] = f"attributes.{attribute.name}"
     whole = compound.compound_of(operations.SEQUENCE, operations.READ, operations.LOCK)
     found |= {whole.arguments: "compound.arguments"}
@@ -47,7 +47,7 @@ def values_of(declared):
         case xdr.Opaque():
             return st.binary(max_size=min(declared.limit, 9))
         case xdr.Array() | xdr.Chain():
-            return st.lists(values_of(declared.item), max_size=2)
+            return st.lists(values_of(declared.item), max_size=min(declared.limit, 2))
         case xdr.Maybe():
             return st.none() | values_of(declared.item)
         case xdr.Record():

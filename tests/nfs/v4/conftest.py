@@ -65,7 +65,7 @@ class Bench:
     async def wait_until_forgotten(self, speaker):
         """Watch without renewing its lease: a client ID with a session is busy until it is gone."""
         leave = ops.DESTROY_CLIENTID, speaker.client_id
-        while (await speaker.send(leave)).status == Status.CLIENTID_BUSY:
+        while (await speaker.send(leave)).status == Status.CLIENTID_BUSY:  # noqa: ASYNC110
             await trio.sleep(0.05)
 
 

@@ -59,6 +59,12 @@ async def test_backchannel_persistence_and_pnfs_are_declined(bench):
     assert (await speaker.send(back)).status == Status.INVAL
 
 
+async def test_a_flag_of_4_2_is_refused_in_4_1(speaker):
+    step = speaker.introduction(flags=ExchangeFlag.SUPP_FENCE_OPS)
+    assert (await speaker.send(step, minor=1)).status == Status.INVAL
+    assert (await speaker.send(step, minor=2)).status == Status.OK
+
+
 async def test_protection_that_needs_kerberos_is_refused(speaker):
     protection = Protection.MACHINE_CREDENTIALS, (0, 0)
     reply = await speaker.send((ops.EXCHANGE_ID, (bytes(8), b"name", 0, protection, [])))

@@ -37,7 +37,7 @@ class Register:
         self.previous_lease = 0
 
     async def save(self, stakes: Mapping[bytes, Stake], lease: int) -> None:
-        """Replace the stored record, stably. A failure should leave none, rather than an old one."""
+        """Replace the stored record, stably. A failure leaves none, not an old one."""
 
 
 class Grace:

@@ -10,7 +10,9 @@ from .clients import Client, Clients
 from .compound import Compound, handles
 from .slots import Session
 
-_CLIENT_FLAGS = sum(ExchangeFlag) - ExchangeFlag.CONFIRMED.value
+_OF_CLIENTS = sum(ExchangeFlag) - ExchangeFlag.CONFIRMED.value
+_CLIENT_FLAGS = {1: _OF_CLIENTS - ExchangeFlag.SUPP_FENCE_OPS.value, 2: _OF_CLIENTS}
+"""By minor version."""
 
 
 @handles(ops.EXCHANGE_ID)
@@ -18,8 +20,10 @@ async def _exchange_id(compound: Compound, call: wire.ExchangeArguments) -> wire
     """The cases are those of RFC 8881, section 18.35.4."""
     clients, user = compound.clients, compound.request.who.uid
     compound.visitor.check_welcome()
-    if call.flags & ~_CLIENT_FLAGS or call.protection[0] == Protection.MACHINE_CREDENTIALS:
-        raise error_for(Status.INVAL)  # the latter needs RPCSEC_GSS
+    if call.flags & ~_CLIENT_FLAGS[compound.minor]:
+        raise error_for(Status.INVAL)
+    if call.protection[0] == Protection.MACHINE_CREDENTIALS:
+        raise error_for(Status.INVAL)  # it needs RPCSEC_GSS
     if call.protection[0] == Protection.SECRET:
         raise error_for(Status.ENCR_ALG_UNSUPP)
     known = clients.confirmed.get(call.owner)

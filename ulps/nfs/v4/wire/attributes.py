@@ -13,8 +13,8 @@ SERVER_TIME, CLIENT_TIME = 0, 1
 
 _NANOSECONDS = Converted(
     Time,
-    combine=lambda time: time.seconds * SECOND + time.nanoseconds,
-    split=lambda ns: (divmod(ns, SECOND),),
+    combine=lambda time: time.seconds * SECOND + min(time.nanoseconds, SECOND - 1),
+    split=lambda ns: (Time(*divmod(ns, SECOND)),),
 )
 _NEW_TIME = Union({SERVER_TIME: Void, CLIENT_TIME: Time})
 _PAIR = Converted(U64, U64, combine=lambda *pair: pair, split=tuple)
