@@ -50,12 +50,21 @@ def test_refused_connection(route):
     assert "; " in line
 
 
-async def test_missing_export(export, route):
+@pytest.mark.parametrize(
+    ("route", "words"),
+    [
+        ("iwarp", "does not export '/date'; it exports '/data'"),
+        ("roce+3", "does not export '/date'; it exports '/data'"),
+        ("tcp+4.2", "/date: No such file or directory"),  # version 4 has no list of exports
+    ],
+)
+async def test_missing_export(export, route, words):
     async with serving(Wrapper, export, route, path=b"/data") as server:
         line = complaint(await run_beside("ls", server.url_of("date")))
-    assert "does not export '/date'; it exports '/data'" in line
+    assert words in line
 
 
+@pytest.mark.parametrize("route", ["iwarp", "roce+3", "tcp+4.2"])
 async def test_denied_client(export, route):
     async with serving(Wrapper, export, route, grant=None) as server:
         line = complaint(await run_beside("ls", server.url))

@@ -1,6 +1,7 @@
 """Opens a client on an export, in the highest version that reaches it."""
 
 import errno
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -16,7 +17,7 @@ from .client import Client, Source
 from .errors import NfsError, Status
 from .v3 import wire
 from .v3.client import V3Client
-from .v3.mount_client import find_root
+from .v3.mount_client import denial, find_root
 from .v3.mount_wire import components
 from .v4.client.client import V4Client, open_v4_client
 
@@ -81,6 +82,9 @@ async def _open_v4(stack: AsyncExitStack, rpc: RpcClient, source: Source) -> V4C
         except ProgramUnavailableError as error:
             raise _UnspokenError(source, is_nfs=error.versions is not None) from None
         except NfsError as error:
+            is_bare = error.strerror == os.strerror(error.errno or 0)
+            if is_bare and error.status in (Status.ACCES, Status.PERM):
+                raise denial(source) from None
             if error.status != Status.MINOR_VERS_MISMATCH:
                 raise
     raise _UnspokenError(source, is_nfs=True)

@@ -82,11 +82,7 @@ async def _mount(mountd: RpcClient, source: Source, who: Credentials) -> tuple[b
 def _refused(source: Source, status: int, exports: list[bytes], *, is_listed: bool) -> OSError:
     path = repr(os.fsdecode(source.path))
     if status in (Status.ACCES, Status.PERM) and (is_listed or not exports):
-        return error_for(
-            Status.ACCES,
-            f"{source.host} denies this client access to {path}; allow this host's address there "
-            "(`--allow`, or /etc/exports, with `insecure` unless this client runs as root)",
-        )
+        return denial(source)
     if is_listed:
         reason = error_for(status).strerror
         return error_for(status, f"{source.host} cannot mount {path}: {reason}; check its log")
@@ -94,3 +90,12 @@ def _refused(source: Source, status: int, exports: list[bytes], *, is_listed: bo
     more = " and more" if len(exports) > EXPORTS_NAMED else ""
     remedy = f"it exports {named}{more}" if exports else "it lists no exports at all"
     return error_for(Status.NOENT, f"{source.host} does not export {path}; {remedy}")
+
+
+def denial(source: Source) -> OSError:
+    return error_for(
+        Status.ACCES,
+        f"{source.host} denies this client access to {os.fsdecode(source.path)!r}; "
+        "allow this host's address there "
+        "(`--allow`, or /etc/exports, with `insecure` unless this client runs as root)",
+    )
