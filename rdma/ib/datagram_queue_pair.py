@@ -1,9 +1,9 @@
-"""Unreliable datagrams (InfiniBand Architecture, section 9.8.3)."""
+"""The queue pair for unreliable datagrams."""
 
 import errno
 from collections import deque
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -59,7 +59,7 @@ class IbDatagramQueuePair(WorkQueues, DatagramQueuePair):
         self._outbox: deque[tuple[_Destination, int, int, bytes, Pinned]] = deque()
         """For each of `_sends`: the destination, opcode, flags, headers and payload."""
         self._psn = 0
-        self._describe = lru_cache(MAX_KNOWN_PATHS)(self._look_up)
+        self._senders: dict[Path, tuple[str, int]] = {}
 
     async def bind(self, host: str, port: int) -> Address:
         return await first_available(host, port, self._bind)
@@ -126,7 +126,7 @@ class IbDatagramQueuePair(WorkQueues, DatagramQueuePair):
             raise ValueError("use a destination that this queue pair resolved or heard from")
         if destination.number >> 24:
             raise ValueError("a queue pair's number has 24 unsigned bits")
-        # A controlled key stands for the sender's own (section 10.2.5), so nobody forges MADs.
+        # A controlled key stands for the sender's own, so nobody forges MADs.
         key = self.queue_key if destination.queue_key & CONTROLLED_KEY else destination.queue_key
         operation, headers = wire.SEND_ONLY, wire.DETH.build(wire.DatagramHeader(key, self.number))
         if immediate is not None:
@@ -194,12 +194,14 @@ class IbDatagramQueuePair(WorkQueues, DatagramQueuePair):
             del sink  # so that the handler finds its buffer unpinned
             self._deliver_receive(done)
 
-    def _look_up(self, path: Path) -> tuple[str, int] | None:
-        """The sender's host, and the MTU on the way back."""
-        if (route := self._ib.route_of(path)) is None:
-            return None
-        route.close()
-        return route.peer_host, route.mtu
+    def _describe(self, path: Path) -> tuple[str, int] | None:
+        """The sender's host, and the MTU on the way back. A failure may pass, so is not kept."""
+        if path not in self._senders and (route := self._ib.route_of(path)) is not None:
+            route.close()
+            if len(self._senders) >= MAX_KNOWN_PATHS:
+                self._senders.clear()
+            self._senders[path] = route.peer_host, route.mtu
+        return self._senders.get(path)
 
     def close(self) -> None:
         if self.state is CLOSED:

@@ -131,7 +131,7 @@ class IbDevice(SoftwareDevice):
             self.children.discard(listener)
             outlet.close()
 
-        listener = IbListener(self._listeners, address, release)
+        listener = IbListener(self._listeners, address, outlet, release)
         self.children.add(listener)
         return listener
 

@@ -255,7 +255,7 @@ class ReliableQueuePair(ConnectedQueuePair):
 
 
 class UnreliableQueuePair(ConnectedQueuePair):
-    """Nothing is acknowledged, and a message that loses a packet is dropped (section 9.8.2)."""
+    """Nothing is acknowledged, and a message that loses a packet is dropped."""
 
     service = wire.UC
 

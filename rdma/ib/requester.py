@@ -1,4 +1,4 @@
-"""The sending half of a reliable connection (InfiniBand Architecture, section 9.7.6)."""
+"""The sending half of a reliable connection."""
 
 import errno
 import sys
@@ -17,6 +17,8 @@ from .wire import PSN_MASK, NakCode, Shape, packet_count, psn_distance
 MIN_WINDOW = 8
 BURSTS_PER_WINDOW = 4
 """Each burst asks for an ACK, so the window slides before it is used up."""
+ETHERNET_MTU = 1024
+"""The largest path MTU that needs no jumbo frames."""
 FULL_BURST = 16
 """Fewer packets cost nearly as much to send and acknowledge, so a small window goes in halves."""
 
@@ -274,10 +276,19 @@ class Requester:
             self.pause = None
         elif self._checked_at == self._acknowledged < self._highest:
             if self._timeouts >= self._terms.retries:
-                reason = "stopped answering; check that it is running and reachable"
-                raise RequestError(Status.RETRIES_EXCEEDED, errno.ETIMEDOUT, reason)
+                raise RequestError(
+                    Status.RETRIES_EXCEEDED, errno.ETIMEDOUT, self._explain_silence()
+                )
             self._counters["timeouts"] += 1
             self._timeouts += 1
             # One packet only: a peer that is merely slow still has the others in its buffer.
             self._probing = True
             self._rewind()
+
+    def _explain_silence(self) -> str:
+        """A switch without jumbo frames passes the handshake, and drops the data without a word."""
+        reason = "stopped answering; check that it is running and reachable"
+        size = min((self._sent or self._unsent)[0].length, self._mtu)
+        if size > ETHERNET_MTU:
+            reason += f", and that the network carries packets with {size:,} bytes of data"
+        return reason

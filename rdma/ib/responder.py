@@ -1,4 +1,4 @@
-"""The answering half of a reliable connection (InfiniBand Architecture, sections 9.7.4-5)."""
+"""The answering half of a reliable connection."""
 
 import sys
 from collections import Counter, deque
@@ -14,6 +14,8 @@ from .terms import Terms
 from .wire import PSN_MASK, NakCode, packet_count, psn_distance
 
 MAX_READ_DEPTH = 128
+MAX_RESPONSES = 2 * MAX_READ_DEPTH
+"""Waiting to leave: each request's, and a repeat of it."""
 RNR_TIMER = 18  # 5.12 ms
 BURST = 64
 
@@ -100,13 +102,14 @@ class Responder:
             # The peer has gone back, and will ask again for all that follows.
             while self._responses and self._responses[-1].end > psn:
                 self._responses.pop()
-            response.repeated = True
-            self._responses.append(response)
+            if len(self._responses) < MAX_RESPONSES:
+                response.repeated = True
+                self._responses.append(response)
 
     def _take_query(self, opcode: int, headers: bytes, length: int) -> None:
         if length or self._receiver.in_message:
             raise RefusalError(NakCode.INVALID_REQUEST, "a Read or an atomic is malformed")
-        if len(self._responses) > 2 * MAX_READ_DEPTH:
+        if len(self._responses) > MAX_RESPONSES:
             reason = f"the peer has more than {MAX_READ_DEPTH} RDMA Reads under way"
             raise RefusalError(NakCode.INVALID_REQUEST, reason)
         self._messages += 1

@@ -69,6 +69,7 @@ class Connection:
             self.transaction = None
 
     def adopt(self, queue_pair: ConnectedQueuePair) -> None:
+        self.route.reserve_buffer()
         self.queue_pair = queue_pair
         queue_pair.on_close = self._say_farewell
 

@@ -16,7 +16,7 @@ from ..terms import FOREVER, Terms
 from ..wire import MTUS, RC
 from . import wire
 from .manager import Connection, Manager
-from .route import Route, RouteOf
+from .route import Outlet, Route, RouteOf
 from .wire import Reason
 
 MAX_WAITING = 256
@@ -136,8 +136,10 @@ class IbRequest(Connection, ConnectionRequest):
 
 
 class IbListener(Listener):
-    def __init__(self, listeners: "Listeners", address: Address, release: Callable[[], None]):
-        self.address = address
+    def __init__(
+        self, listeners: "Listeners", address: Address, outlet: Outlet, release: Callable[[], None]
+    ) -> None:
+        self.address, self.outlet = address, outlet
         self.waiting: deque[IbRequest] = deque()
         self._listeners, self._release = listeners, release
         self._arrivals = trio.lowlevel.ParkingLot()
@@ -200,7 +202,7 @@ class Listeners:
             earlier.answer_again()
         elif rejection is not None:
             self.manager.send(path, rejection, transaction)
-        elif earlier is not None:  # section 12.9.8.3.1
+        elif earlier is not None:  # a stale connection: both it and the new one end
             earlier.lose(errno.ECONNRESET, "has restarted, and no longer knows this connection")
             self.manager.send(path, _rejection(request, Reason.STALE_CONNECTION), transaction)
         elif route := self._route_of(path):
@@ -217,7 +219,8 @@ class Listeners:
     def _find_listener(self, route: Route, request: wire.Request) -> IbListener | wire.Rejection:
         host, port = route.local_address.host, request.service - wire.TCP_SERVICES
         listener = wire.find_service(self.by_address, host, port)
-        if listener is None:
+        # Else one service's open port would lead past a firewall to every other.
+        if listener is None or not listener.outlet.takes(route.path):
             return _rejection(request, Reason.NO_LISTENER)
         if request.transport not in (wire.RELIABLE, wire.UNRELIABLE):
             return _rejection(request, Reason.INVALID_TRANSPORT)

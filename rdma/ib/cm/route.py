@@ -22,6 +22,9 @@ class Route(ABC):
     buffer_kib: int
     """What to tell the peer of our room for packets, or 0 for a peer that would not understand."""
 
+    def reserve_buffer(self) -> None:  # noqa: B027 - only some links have buffers to share out
+        """Set room for a connection's packets aside, until `close`."""
+
     @abstractmethod
     def window(self, mtu: int, peer_buffer_kib: int) -> int:
         """How many packets may be under way."""

@@ -1,4 +1,4 @@
-"""Service ID resolution: finds the datagram queue pair behind a port (section 12.11)."""
+"""Service ID resolution: finds the datagram queue pair behind a port."""
 
 import errno
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from ipaddress import ip_address
 from typing import Any
 
 import trio
@@ -25,6 +26,7 @@ from .sockets import (
     look_up_route,
 )
 
+MAX_BUFFER_SIZE = 1 << 30
 RESET_INTERVAL = 0.01
 """The least time between two answers to packets for unknown queue pairs."""
 
@@ -40,8 +42,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.mtu not in MTUS:
             raise ValueError(f"mtu must be one of {MTUS}")
-        if self.buffer_size <= 0 or self.handshake_timeout <= 0:
-            raise ValueError("buffer_size and handshake_timeout must be above 0")
+        if not (isinstance(self.buffer_size, int) and 0 < self.buffer_size <= MAX_BUFFER_SIZE):
+            raise ValueError("buffer_size must be a whole number of bytes, from 1 to 1 GiB")
+        if not self.handshake_timeout > 0:
+            raise ValueError("handshake_timeout must be above 0")
 
 
 @asynccontextmanager
@@ -92,6 +96,13 @@ class RoceDevice(IbDevice):
             self._sockets[sock.address] = sock
             self.start_task(sock.run)
         return sock
+
+    def standard_sockets(self, ip_version: int) -> list[RoceSocket]:
+        return [
+            sock
+            for address, sock in self._sockets.items()
+            if sock.is_standard and ip_address(address.host).version == ip_version
+        ]
 
     def release(self, sock: RoceSocket) -> None:
         def close_if_unused() -> None:

@@ -1,4 +1,4 @@
-"""The invariant CRC of RoCEv2 (InfiniBand Architecture, annex A17.3.3), in Python.
+"""The invariant CRC of RoCEv2 (InfiniBand Architecture, annex A17), in Python.
 
 It covers the IP and UDP headers, which a UDP socket neither takes nor shows. So they are rebuilt,
 with ones in the fields that routers may change.

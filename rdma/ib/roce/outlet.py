@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from ...ip import packed
 from ...sockets import explain_listen_error
 from ...verbs import Address
 from ..cm.route import Outlet
 from ..cm.search import Search
 from ..link import Path
-from .sockets import STANDARD_PORT, RocePath, RoceSocket, look_up_route, packed
+from .sockets import STANDARD_PORT, RocePath, RoceSocket, look_up_route
 
 if TYPE_CHECKING:
     from .device import RoceDevice
@@ -52,6 +53,9 @@ class RoceOutlet(Outlet):
 
     def bind(self, address: Address) -> Address:
         host = address.host
+        if address.port == STANDARD_PORT:  # its answers would not find a client on this host
+            reason = "RoCE itself uses that port for every service; choose another"
+            raise OSError(errno.EADDRINUSE, f"cannot listen on {address}: {reason}")
         try:
             direct = self._device.socket_at(address)
         except OSError as error:
@@ -62,9 +66,26 @@ class RoceOutlet(Outlet):
             try:
                 self._keep(self._device.socket_at(Address(host, STANDARD_PORT)), packed(host))
             except OSError as error:
-                problem = _standard_port_problem(host, error)
-                logger.warning("only ulps can connect to %s: %s", direct.address, problem)
+                self._make_do(direct.address, error)
         return direct.address
+
+    def _make_do(self, address: Address, error: OSError) -> None:
+        """The standard port cannot be had on every address while we hold it on some."""
+        host = ip_address(address.host)
+        held = self._device.standard_sockets(host.version) if host.is_unspecified else []
+        for sock in held:
+            self._keep(sock, packed(sock.address.host))
+        if held:
+            logger.warning(
+                "standard RoCE peers reach %s only at %s, where this program already holds port "
+                "%d; give all its services the same address",
+                address,
+                ", ".join(sock.address.host for sock in held),
+                STANDARD_PORT,
+            )
+        else:
+            problem = _standard_port_problem(address.host, error)
+            logger.warning("only ulps can connect to %s: %s", address, problem)
 
     async def explore(self, search: Search) -> None:
         peer, device = search.peer, self._device

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import trio
 
+from ...ip import packed
 from ...nurseries import open_background_nursery
 from ...sockets import address_of, close_socket, socket_name
 from ...verbs import Address
@@ -236,10 +237,6 @@ def configure(sock: socket.socket, buffer_size: int) -> bool:
     return True
 
 
-def packed(host: str) -> bytes:
-    return ip_address(host.partition("%")[0]).packed
-
-
 def host_of(address: bytes, scope: int) -> str:
     host = ip_address(address)
     return f"{host}%{scope}" if scope and host.is_link_local else str(host)
@@ -267,9 +264,10 @@ class RoceRoute(Route):
         self.buffer_kib = 0 if via.is_standard else via.buffer_size >> 10
         self._give_back: Callable[[], None] | None = None
 
+    def reserve_buffer(self) -> None:
+        self._give_back = self.path.via.reserve_buffer(self.path)
+
     def window(self, mtu: int, peer_buffer_kib: int) -> int:
-        """Also reserves the buffer that it counts on."""
-        self._give_back = self._give_back or self.path.via.reserve_buffer(self.path)
         room, most = self.path.via.buffer_size, STANDARD_WINDOW
         if peer_buffer_kib and not self.path.via.is_standard:
             room, most = min(room, peer_buffer_kib << 10), MAX_WINDOW

@@ -4,6 +4,7 @@ import errno
 import socket
 
 import pytest
+import trio
 
 import rdma
 from tests.rdma.pairs import DatagramEnd, End, exercise, join
@@ -44,3 +45,16 @@ async def test_the_direct_port_serves_all_the_same(busy_port, caplog):
     (warning,) = caplog.messages
     assert warning.startswith(f"only ulps can connect to {NEAR}:")
     assert "4791 is in use" in warning
+
+
+async def test_a_service_on_every_address_shares_the_port_that_another_holds(busy_port, caplog):
+    busy_port.close()
+    async with rdma.open_device("roce", direct=False) as near, rdma.open_device("roce") as far:
+        await rdma.listen(far, FAR, 7)
+        listener, client, server = await rdma.listen(far, "0.0.0.0", 8), End(near), End(far)
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(rdma.connect, client.queue_pair, FAR, 8)
+            await (await listener.next_request()).accept(server.queue_pair)
+        await exercise(client, server, 10_000)
+    (warning,) = caplog.messages
+    assert warning.startswith(f"standard RoCE peers reach 0.0.0.0:8 only at {FAR},")

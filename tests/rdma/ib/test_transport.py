@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from rdma import Access, Opcode, QueuePairState, Status
-from rdma.ib import wire
+from rdma.ib import responder, wire
 from rdma.ib.queue_pair import UnreliableQueuePair
 from tests.rdma.ib.simulation import simulated_pair
 from tests.rdma.pairs import EVERY_RIGHT, Guarded, pattern
@@ -258,3 +258,38 @@ async def test_an_unreliable_connection_drops_only_the_damaged_message(autojump_
 def test_rnr_timers_follow_the_specifications_table():
     milliseconds = [round(wire.rnr_seconds(code) * 1000, 2) for code in (0, 1, 2, 3, 13, 14, 31)]
     assert milliseconds == [655.36, 0.01, 0.02, 0.03, 0.96, 1.28, 491.52]
+
+
+@pytest.mark.parametrize("verb", ["post_write", "post_read"])
+async def test_a_network_that_drops_jumbo_frames_is_suspected(autojump_clock, verb):
+    async with simulated_pair(mtu=4096) as (sender, receiver):
+        sender.wire.loses = receiver.wire.loses = lambda packet: len(packet) > 1500
+        region = receiver.domain.register(bytearray(10_000), EVERY_RIGHT)
+        getattr(sender.queue_pair, verb)(bytearray(10_000), region.key, region.address)
+        assert "carries packets with 4,096 bytes" in (await sender.failure()).strerror
+
+
+async def test_repeated_reads_do_not_pile_up_behind_a_full_link(autojump_clock):
+    async with simulated_pair(psn=5000) as (sender, receiver):
+        receiver.wire.is_clear = lambda when_clear: False
+        empty, number = wire.RETH.build(wire.RdmaHeader(0, 0, 0)), receiver.queue_pair.number
+        trains = [(wire.READ_REQUEST, 0, number, psn, empty, b"", 0, 0) for psn in range(2000)]
+        sender.wire.send(trains, 256)
+        await trio.sleep(0.01)
+        del receiver.wire.is_clear
+        receiver.device.port.wake(receiver.queue_pair)
+        await trio.sleep(0.01)
+        assert opcodes(receiver) == [wire.RESPONSE_ONLY] * responder.MAX_RESPONSES
+
+
+async def test_a_repeated_read_cannot_reach_a_revoked_region(autojump_clock):
+    async with simulated_pair() as (sender, receiver):
+        memory, sink = bytearray(b"public"), bytearray(6)
+        region = receiver.domain.register(memory, EVERY_RIGHT)
+        receiver.wire.loses = lambda packet: len(receiver.wire.log) == 1
+        sender.queue_pair.post_read(sink, region.key, region.address)
+        await trio.sleep(0.001)
+        region.invalidate()
+        memory[:] = b"secret"
+        assert (await sender.sends.next()).status is not Status.SUCCESS
+        assert (opcodes(receiver).count(wire.RESPONSE_ONLY), sink) == (1, bytes(6))
