@@ -7,8 +7,6 @@ import trio
 from tests.nfs.v4.client_meddling import install_meddler
 from tests.nfs.v4.speaking import connect
 from tests.support.transports import address_of
-from ulps.nfs.errors import Status
-from ulps.nfs.v4.wire import operations as ops
 from ulps.targets import serve_directory
 
 
@@ -61,12 +59,6 @@ class Bench:
 
     async def client(self, name=None, **options):
         return await (await self.stranger(name)).begin(**options)
-
-    async def wait_until_forgotten(self, speaker):
-        """Watch without renewing its lease: a client ID with a session is busy until it is gone."""
-        leave = ops.DESTROY_CLIENTID, speaker.client_id
-        while (await speaker.send(leave)).status == Status.CLIENTID_BUSY:  # noqa: ASYNC110
-            await trio.sleep(0.05)
 
 
 @pytest.fixture

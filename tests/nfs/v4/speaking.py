@@ -7,7 +7,7 @@ import itertools
 from contextlib import asynccontextmanager
 from functools import partial
 
-import trio
+import trio.testing
 
 from ulps.nfs.errors import Status
 from ulps.nfs.v4.wire import operations as ops
@@ -96,8 +96,8 @@ class Speaker:
 
     async def when_not(self, status, *steps):
         """Repeat the steps for as long as they draw `status`, and return what they draw then."""
-        while (latest := await self.status(*steps)) == status:  # noqa: ASYNC110
-            await trio.sleep(0.05)
+        while (latest := await self.status(*steps)) == status:
+            pass
         return latest
 
 
@@ -114,6 +114,16 @@ def opening(name, access=state.BOTH, deny=0, *, owner=b"owner", create=None):
 def locking(opened, offset=0, length=10, kind=state.LockType.WRITE, *, owner=b"o", reclaim=False):
     locker = state.NewLocker(0, opened, 0, Owner(0, owner))
     return ops.LOCK, state.LockArguments(kind, reclaim, offset, length, (True, locker))
+
+
+async def wait(mock_clock, seconds, *renewing):
+    """Move the clock on, while the speakers in `renewing` keep their leases."""
+    for _ in range(seconds):
+        for speaker in renewing:
+            await speaker.each()
+        await trio.testing.wait_all_tasks_blocked()
+        mock_clock.jump(1)
+        await trio.testing.wait_all_tasks_blocked()
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 import pytest
 import trio
 
-from tests.nfs.v4.speaking import connect, locking, opening
+from tests.nfs.v4.speaking import connect, locking, opening, wait
 from tests.support.commands import Server
 from ulps.nfs.errors import Status
 from ulps.nfs.v4.server import grace
@@ -122,27 +122,28 @@ async def test_a_restart_during_grace_forgets_nobody(bench, speaker):
 
 
 @pytest.mark.parametrize("began_to_reclaim", [False, True])
-async def test_whoever_missed_one_grace_period_gets_no_second(bench, monkeypatch, began_to_reclaim):
-    monkeypatch.setattr(grace, "RECLAIM_PAUSE", 0)
-    await bench.serve(lease_time=2)
+async def test_whoever_missed_one_grace_period_gets_no_second(bench, mock_clock, began_to_reclaim):
+    await bench.serve(lease_time=10)
     late = await bench.client()
     at = await lock_file(late)
-    await bench.serve(lease_time=2)
+    await bench.serve(lease_time=10)
     rival, late = await bench.client(), await return_of(bench, late)
     if began_to_reclaim:
         await late.ok(at, opening(PREVIOUS))
-    while await rival.status(at, *TAKE) == Status.GRACE:
-        await late.each()
-        await trio.sleep(0.05)
+    await wait(mock_clock, 9, late, rival)
+    assert await rival.status(at, *TAKE) == Status.GRACE
+    await wait(mock_clock, 2, late, rival)
+    assert await rival.when_not(Status.GRACE, at, *TAKE) == Status.OK
     await bench.serve()
     assert await (await return_of(bench, late)).status(at, opening(PREVIOUS)) == Status.NO_GRACE
     assert await (await return_of(bench, rival)).status(at, *RECLAIM) == Status.OK
 
 
-async def test_a_lapsed_client_cannot_reclaim(bench):
-    await bench.serve(lease_time=1)
+async def test_a_lapsed_client_cannot_reclaim(bench, mock_clock):
+    await bench.serve(lease_time=10)
     silent = await bench.client()
     at = await lock_file(silent)
+    await wait(mock_clock, 11)
     assert await (await bench.client()).when_not(Status.DENIED, at, *TAKE) == Status.OK
     await bench.serve()
     assert await (await return_of(bench, silent)).status(at, *RECLAIM) == Status.NO_GRACE

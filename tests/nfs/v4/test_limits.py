@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.nfs.v4.speaking import ME, TERMS, locking, opening
+from tests.nfs.v4.speaking import ME, TERMS, locking, opening, wait
 from ulps.nfs.errors import Status
 from ulps.nfs.model import Stability
 from ulps.nfs.v4.server import limits
@@ -138,12 +138,13 @@ async def test_locked_ranges_of_one_client_are_limited(speaker, monkeypatch):
     await speaker.ok(at, locking(opened, 10), locking(opened, 40))  # the first merges all three
 
 
-async def test_a_full_server_makes_room_at_the_cost_of_lapsed_clients(bench, monkeypatch):
+async def test_a_full_server_drops_a_lapsed_client(bench, mock_clock, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TOTAL_STATES", 1)
-    await bench.serve(lease_time=2)
+    await bench.serve(lease_time=10)
     silent, other = await bench.client(), await bench.client()
     await silent.open(b"file")
     assert await other.status(ROOT, opening(b"file")) == Status.NOSPC
+    await wait(mock_clock, 11, other)
     assert await other.when_not(Status.NOSPC, ROOT, opening(b"file")) == Status.OK
     assert await silent.status() == Status.BADSESSION
 

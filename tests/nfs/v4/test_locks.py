@@ -3,16 +3,15 @@
 import itertools
 
 import pytest
-import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.nfs.v4.speaking import locking, results_of
+from tests.nfs.v4.speaking import locking, opening, results_of, wait
 from ulps.nfs.errors import Status
 from ulps.nfs.v4.ranges import Range, locked, unlocked
 from ulps.nfs.v4.wire import operations as ops
 from ulps.nfs.v4.wire.basics import CURRENT, TO_THE_END, Owner
-from ulps.nfs.v4.wire.state import READING, Conflict, LockType
+from ulps.nfs.v4.wire.state import READING, Claim, Conflict, Delegation, LockType
 
 READ, WRITE = LockType.READ, LockType.WRITE
 
@@ -107,30 +106,32 @@ async def test_bad_locks_draw_the_standard_errors(speaker):
     assert await speaker.status(ops.PUTROOTFH, asking(0, 1)) == Status.ISDIR
 
 
-async def test_only_the_silent_client_loses_its_locks(bench):
-    await bench.serve(lease_time=2)
+async def test_only_the_silent_client_loses_its_locks(bench, mock_clock):
+    await bench.serve(lease_time=10)
     silent, renewing, rival = [await bench.client() for _ in range(3)]
     for holder, offset in ((renewing, 10), (silent, 0)):
         at, opened = await holder.open(b"file")
-        began = trio.current_time()
         await holder.ok(at, locking(opened, offset))
-    while await rival.status(at, asking(0, 10)) == Status.DENIED:
-        await renewing.each()
-        await trio.sleep(0.05)
-    assert trio.current_time() - began >= 2
+    await wait(mock_clock, 9, renewing, rival)
+    assert await rival.status(at, asking(0, 10)) == Status.DENIED
+    await wait(mock_clock, 2, renewing, rival)
+    assert await rival.when_not(Status.DENIED, at, asking(0, 10)) == Status.OK
     assert await rival.status(at, asking(10, 10)) == Status.DENIED
     assert await silent.status() == Status.BADSESSION
     await silent.begin(reclaiming=True)
     assert await silent.status(at, locking(opened, reclaim=True)) == Status.BAD_STATEID
 
 
-async def test_a_lapsed_client_keeps_what_nobody_asked_for(bench):
-    await bench.serve(lease_time=1)
-    holder = await bench.client()
+async def test_a_lapsed_client_keeps_what_nobody_asked_for(bench, mock_clock):
+    await bench.serve(lease_time=10)
+    idle, holder = await bench.client(), await bench.client()
     at, opened = await holder.open(b"file")
     held = await holder.ok(at, locking(opened))
-    idle = await bench.client()
-    await bench.wait_until_forgotten(idle)
+    await wait(mock_clock, 30)
     assert await idle.status() == Status.BADSESSION
     assert await holder.ok((ops.TEST_STATEID, [opened, held])) == [Status.OK] * 2
     assert await (await bench.client()).status(at, asking(0, 10)) == Status.DENIED
+    await bench.serve()
+    await (await bench.client(holder.name, reclaiming=True)).ok(
+        at, opening((Claim.PREVIOUS, Delegation.NONE)), locking(CURRENT, reclaim=True)
+    )
