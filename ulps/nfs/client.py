@@ -41,7 +41,7 @@ class Source:
     """Absolute. It may go below the export."""
     device: str
     """An RDMA device's name, `auto`, or `tcp`."""
-    versions: tuple[str, ...] = ("3",)
+    versions: tuple[str, ...] = VERSIONS
     """Those to try, in order."""
     mount_port: int | None = None
     timeout: float = DEFAULT_TIMEOUT

@@ -2,7 +2,7 @@
 
 from .. import urls
 from ..urls import UrlError
-from .client import DEFAULT_TIMEOUT, Source
+from .client import DEFAULT_TIMEOUT, VERSIONS, Source
 
 _DEFAULT_PORTS = {"nfs": 2049, "nfs+rdma": 20049}
 _EXAMPLE = "nfs+rdma://HOST[:PORT]/PATH or nfs://HOST[:PORT]/PATH"
@@ -43,7 +43,7 @@ def parse_source(
         port=port,
         path=urls.decode_path(parts.path) or b"/",
         device=urls.device_for(parts.scheme, chosen.get("device"), tcp="nfs", rdma="nfs+rdma"),
-        versions=chosen.get("version", Source.versions),
+        versions=chosen.get("version", VERSIONS),
         mount_port=chosen.get("mountport"),
         timeout=chosen.get("timeout", default_timeout),
     )

@@ -1,16 +1,19 @@
 """Our client on our server, with a script between them that plays a worse server or network."""
 
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import trio
 
 from tests.nfs.v4.client_tours import connect
 from ulps.nfs.v4.wire import operations as ops
-from ulps.nfs.v4.wire.compound import VERSION, Call, Reply
+from ulps.nfs.v4.wire.compound import OPERATIONS, VERSION, Reply, compound_of
 from ulps.rpc.client import RpcClient
 from ulps.rpc.rdma_client import RdmaLink
 from ulps.rpc.tcp import TcpLink
+
+ANY = compound_of(*OPERATIONS.values())
 
 
 class Meddler:
@@ -40,10 +43,14 @@ def install_meddler(monkeypatch):
     meddler, real_call = Meddler(), RpcClient.call
 
     async def call(rpc, procedure, who, arguments, payload_size=0):
-        send = partial(real_call, rpc, procedure, who, payload_size=payload_size)
         if procedure.version != VERSION:
-            return await send(arguments)
-        return await meddler.answer(Call(*arguments), send)
+            return await real_call(rpc, procedure, who, arguments, payload_size)
+        # Through bytes both ways, so that the client's own codecs meet what a script makes.
+        request, _ = ANY.arguments.decode(memoryview(procedure.arguments.to_bytes(arguments)))
+        sized = replace(ANY, reply_size=procedure.reply_size)
+        send = partial(real_call, rpc, sized, who, payload_size=payload_size)
+        reply = await meddler.answer(request, send)
+        return procedure.results.decode(memoryview(ANY.results.to_bytes(reply)))[0]
 
     def noting(real_submit):
         def submit(link, call):
@@ -73,7 +80,8 @@ def fail_at(index, status):
 
     async def script(request, send):
         reply = await send(request._replace(operations=request.operations[:index]))
-        failure = request.operations[index][0], (status, None)
+        number = request.operations[index][0]
+        failure = number, (status, 0 if number == ops.SETATTR.number else None)
         return Reply(status, b"", [*reply.results, failure])
 
     return script

@@ -46,6 +46,10 @@ async def test_round_trips(bench, export, meddler):
     assert farewell == [[ops.DESTROY_SESSION.number], [ops.DESTROY_CLIENTID.number]]
 
 
+async def ignore(request, send):
+    await trio.sleep_forever()
+
+
 async def test_leaving_is_bounded_and_an_interrupt_skips_it(bench, meddler, monkeypatch):
     async def interrupted():
         async with client_of(bench):
@@ -55,7 +59,7 @@ async def test_leaving_is_bounded_and_an_interrupt_skips_it(bench, meddler, monk
         await interrupted()
     assert not meddler.sent(ops.DESTROY_SESSION)
     monkeypatch.setattr("ulps.nfs.v4.client.client.FAREWELL_TIMEOUT", 0.1)
-    meddler.on(ops.DESTROY_SESSION, lambda *_: trio.sleep_forever())
+    meddler.on(ops.DESTROY_SESSION, ignore)
     async with client_of(bench):
         pass
     assert meddler.sent(ops.DESTROY_SESSION)

@@ -33,6 +33,11 @@ async def is_free(bench, offset, length=1, *, exclusive=True):
         return True
 
 
+async def wait_until_free(bench):
+    while not await is_free(bench, 0, 0):  # noqa: ASYNC110 (the server tells nobody)
+        await trio.sleep(0.1)
+
+
 async def test_idle_client_keeps_its_locks(bench, meddler):
     renewals = trio.Semaphore(0)
 
@@ -52,9 +57,10 @@ async def test_idle_client_keeps_its_locks(bench, meddler):
 
 
 async def test_suspended_client_goes_on_and_reports_its_lost_lock(bench, meddler, file):
-    resumed = trio.Event()
+    suspended, resumed = trio.Event(), trio.Event()
 
     async def suspend(request, send):
+        suspended.set()
         await resumed.wait()
         return await send(request)
 
@@ -63,10 +69,8 @@ async def test_suspended_client_goes_on_and_reports_its_lost_lock(bench, meddler
         handle, locks = await walk(client, "f"), await owner_on(client)
         await locks.lock(0, 0, exclusive=True)
         meddler.on(ops.SEQUENCE, suspend)
-        while ops.SEQUENCE.number not in meddler.requests[-1] or len(meddler.requests[-1]) > 1:
-            await trio.sleep(0.05)
-        while not await is_free(bench, 0):
-            await trio.sleep(0.2)
+        await suspended.wait()
+        await wait_until_free(bench)
         with raises_errno(errno.ENOLCK):
             await write(client, handle, b"bad")
         resumed.set()
@@ -110,8 +114,7 @@ async def test_refused_reclaim_loses_every_lock_of_the_owner(bench, meddler, fil
         meddler.on(ops.LOCK, fail_at(2, Status.RECLAIM_BAD))
         with raises_errno(errno.ENOLCK):
             await write(client, handle, b"bad")
-        while not await is_free(bench, 0, 0):
-            await trio.sleep(0.05)
+        await wait_until_free(bench)
     assert file.read_bytes() == b"old"
 
 

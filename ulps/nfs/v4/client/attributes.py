@@ -146,8 +146,8 @@ class Translator:
         if kind not in _TYPES:
             raise protocol_error("the server gives a file no type that we know")
         uid, gid = self.owners.uid_of(user), self.owners.gid_of(group)
-        fields = _TYPES[kind], mode & 0o7777, links, uid, gid, size, used, *device, _fsid(fsid)
-        return Attributes(*fields, *rest)
+        fields = mode & 0o7777, links, uid, gid, size, used, *device, _fsid(fsid)
+        return Attributes(_TYPES[kind], *fields, *rest)
 
 
 def only(new: NewAttributes, mask: int) -> tuple[NewAttributes, NewAttributes]:

@@ -19,7 +19,8 @@ from ...errors import Status, error_for
 from ..wire import operations as ops
 from ..wire.compound import Call, Operation, Reply, compound_of
 from ..wire.sessions import Notice
-from .slots import SEQUENCE_MASK, Shape, SlotTable
+from .shapes import Answer, Request, Shape
+from .slots import SEQUENCE_MASK, SlotTable
 
 USUAL_LEASE = 90.0
 MAX_GRACE_DELAY = 1.0
@@ -85,7 +86,7 @@ class Channel(ABC):
         With state IDs among the arguments, `epoch` is theirs: once it is over, the call fails with
         STALE_STATEID. `own` is a session that nobody else uses yet, and is never replaced.
         """
-        numbers, waited = shape.numbers, 0.0
+        waited = 0.0
         while True:
             table = own or self.table
             if table is None or (slot := table.take()) is None:
@@ -95,31 +96,25 @@ class Channel(ABC):
                 raise error_for(Status.STALE_STATEID)
             sequence = table.sequences[slot] + 1 & SEQUENCE_MASK
             head = table.session, sequence, slot, table.busy.bit_length() - 1, shape.once
-            operations = list(zip(numbers, (head, *arguments), strict=True))
-            del operations[table.max_operations :]
-            request = b"", self.minor, operations
+            if shape.length > table.max_operations:  # which leaves room for all that is needed
+                shape = shape.cut_to(table.max_operations)
+                arguments = arguments[: shape.length - 1]
+            request = (b"", self.minor, shape.length, head, *arguments)
             try:
                 try:
-                    reply = await self._rpc.call(shape.procedure, who, request, payload)
+                    answer = await self._rpc.call(shape.procedure, who, request, payload)
                 except TimeoutError as error:
-                    reply = await self._insist(who, shape, request, payload, patience, error)
-                if reply.status == Status.JUKEBOX and len(reply.results) == 1:
-                    reply = await self._insist(who, shape, request, payload, patience, None)
-                values = [
-                    value
-                    for (number, (status, value)), asked in zip(reply.results, numbers)  # noqa: B905
-                    if number == asked and not status
-                ]
-                if values and values[0][:3] != head[:3]:
+                    answer = await self._insist(who, shape, request, payload, patience, error)
+                if not isinstance(answer, list) and _is_put_off(answer):
+                    answer = await self._insist(who, shape, request, payload, patience, None)
+                values = answer if isinstance(answer, list) else shape.successes(answer)
+                if values and not table.advance(values[0], slot, sequence):
                     raise protocol_error("the server answers in another slot than it was asked")
-                if len(values) != len(operations):
-                    _check_failure(reply, len(values))
             except BaseException:
                 # The server may or may not have taken the request.
                 self.start(self._resynchronize, table, slot)
                 raise
             if values:
-                table.advance(values[0])
                 self._renewed = True
                 if values[0].notices & _REVOCATIONS:
                     self._note_revocation()
@@ -127,7 +122,7 @@ class Channel(ABC):
                 self._release(table, slot)
                 return values
 
-            status = reply.status
+            status = _status_of(answer)
             if status == Status.RETRY_UNCACHED_REP:
                 table.sequences[slot] = sequence
             if values:  # about a state ID, EXPIRED concerns only its holder
@@ -182,11 +177,11 @@ class Channel(ABC):
         self,
         who: Credentials,
         shape: Shape,
-        request: Any,
+        request: Request,
         payload: int,
         patience: Patience | None,
         timeout: OSError | None,
-    ) -> Any:
+    ) -> Answer:
         """Repeat a request in its slot, as its first copy may be running (section 2.10.6.2)."""
         waited = 0.0
         while True:
@@ -198,12 +193,12 @@ class Channel(ABC):
             await trio.sleep(delay := busy_delay(waited))
             waited, timeout = waited + delay, None
             try:
-                reply = await self._rpc.call(shape.procedure, who, request, payload)
+                answer = await self._rpc.call(shape.procedure, who, request, payload)
             except TimeoutError as error:
                 timeout = error
                 continue
-            if reply.status != Status.JUKEBOX or len(reply.results) != 1:
-                return reply
+            if isinstance(answer, list) or not _is_put_off(answer):
+                return answer
             if waited >= self._timeout:
                 timeout = error_for(Status.JUKEBOX)
 
@@ -290,19 +285,21 @@ class Channel(ABC):
     async def _probe(self, table: SlotTable, slot: int, sequence: int) -> int:
         sequence &= SEQUENCE_MASK
         head = table.session, sequence, slot, table.busy.bit_length() - 1, False
-        request = Call(b"", self.minor, [(ops.SEQUENCE.number, head)])
-        reply: Reply = await self._rpc.call(NOTHING_MORE.procedure, self.who, request)
-        if reply.status in (Status.OK, Status.SEQ_FALSE_RETRY, Status.RETRY_UNCACHED_REP):
+        request = b"", self.minor, NOTHING_MORE.length, head
+        status = _status_of(await self._rpc.call(NOTHING_MORE.procedure, self.who, request))
+        if status in (Status.OK, Status.SEQ_FALSE_RETRY, Status.RETRY_UNCACHED_REP):
             table.sequences[slot] = sequence
             return Status.OK
-        return reply.status
+        return status
 
 
-def _check_failure(reply: Reply, succeeded: int) -> None:
-    """Only the last operation may fail, and it gives the reply its status (section 16.2.3)."""
-    statuses = [status for _, (status, _) in reply.results[succeeded:]]
-    if not reply.status or statuses not in ([], [reply.status]):
-        raise protocol_error("the server's reply does not match the request")
+def _status_of(answer: Answer) -> int:
+    return Status.OK if isinstance(answer, list) else answer.status
+
+
+def _is_put_off(reply: Reply) -> bool:
+    """By SEQUENCE itself, which leaves the slot as it was."""
+    return reply.status == Status.JUKEBOX and len(reply.results) == 1
 
 
 def closed_error() -> OSError:

@@ -26,7 +26,7 @@ from .lease import Lease
 from .locks import Holders
 from .names import NameOperations
 from .root import find_root
-from .slots import Shape
+from .shapes import Shape
 
 FAREWELL_TIMEOUT = 3.0
 """Seconds for giving back our state. What remains then ends with the lease."""

@@ -25,7 +25,7 @@ from .attributes import FILE, USAGE, VERSION, Translator
 from .lease import Lease
 from .locks import Holder, Holders
 from .root import Root
-from .slots import Shape
+from .shapes import Shape
 
 T = TypeVar("T")
 

@@ -20,7 +20,8 @@ from ..wire import sessions as wire
 from ..wire.attributes import Attribute
 from .attributes import Selection
 from .channel import NOTHING_MORE, OUT_OF_STEP, SESSION_GONE, Channel
-from .slots import MAX_SLOTS, SEQUENCE_MASK, Shape, SlotTable
+from .shapes import Shape
+from .slots import MAX_SLOTS, SEQUENCE_MASK, SlotTable
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +133,7 @@ class Lease(Channel):
             if error.status != Status.COMPLETE_ALREADY:
                 raise
         else:
-            if len(values) == len(_COMPLETE.numbers):
+            if len(values) == _COMPLETE.length:
                 self.lease = max(_LEASE.read(values[-1])[0] or self.lease, 1)
                 self._timer.cancel()
         self._must_reclaim = False

@@ -22,7 +22,8 @@ from ..wire import state as wire
 from ..wire.basics import ANONYMOUS, Owner, StateId
 from .channel import NOTHING_MORE, Patience, closed_error
 from .lease import Lease
-from .slots import Shape, SlotTable
+from .shapes import Shape
+from .slots import SlotTable
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from ..wire.files import MAX_LISTING
 from .attributes import ENTRY, FILE, VERSION, only
 from .files import FileOperations, result
 from .locks import CLOSE
-from .slots import Shape
+from .shapes import Shape
 
 _BEFORE = ops.PUTFH, ops.GETATTR
 _AFTER = ops.PUTFH, ops.GETATTR

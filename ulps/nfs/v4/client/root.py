@@ -12,7 +12,7 @@ from ..wire.attributes import Attribute
 from ..wire.basics import MAX_TEXT
 from .attributes import Selection
 from .lease import Lease
-from .slots import Shape
+from .shapes import Shape
 
 _FACTS = Selection(
     {
