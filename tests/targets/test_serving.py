@@ -133,9 +133,10 @@ async def test_servers_share_a_state_directory(serve, tmp_path):
         for _ in range(4):
             nursery.start_soon(start)
     assert len(set(roots)) == 1
-    assert [(path.name, path.stat().st_mode & 0o777) for path in (tmp_path / "new").iterdir()] == [
-        ("handle-key", 0o600)
-    ]
+    kept = [(path.name, path.stat().st_mode & 0o777) for path in (tmp_path / "new").iterdir()]
+    key, *folders = sorted(kept)
+    assert key == ("handle-key", 0o600)
+    assert [(name[:4], mode) for name, mode in folders] == [("nfs-", 0o700)] * 4
 
 
 @pytest.mark.parametrize(
