@@ -15,6 +15,7 @@ import rdma
 from rdma.nurseries import open_background_nursery
 from ulps.nfs.v4.server.limits import DEFAULT_LEASE
 
+from .faults.syntax import Kind
 from .listening import DEFAULT_TRANSPORTS
 from .serving import serve_directory
 
@@ -48,6 +49,13 @@ def _server_options(*, default_ports: str, state: str) -> Callable[[Command], Co
             metavar="DIR",
             help=f"Keep {state} here.  [default: $XDG_STATE_HOME/ulps]",
         ),
+        click.option(
+            "--fault",
+            multiple=True,
+            metavar="KIND[:KEY=VALUE,...]",
+            help=f"Misbehave, to test a client. KIND is one of {', '.join(Kind)}; the keys are "
+            "on, rate, after, count, time and seed. For example no-space:on=write,rate=0.1",
+        ),
     ]
 
     def decorate(command: Command) -> Command:
@@ -73,7 +81,7 @@ def serve(directory: str, **options: Any) -> None:
     """Export DIR as / over NFS.
 
     Prints each URL that reaches it, then "ready", and runs until SIGTERM or Ctrl-C.
-    --listen, --device and --allow can be repeated.
+    --listen, --device, --allow and --fault can be repeated.
     """
     _raise_descriptor_limit()
     trio.run(_run_until_signalled, partial(serve_directory, directory, **options))
@@ -96,7 +104,7 @@ def target(images: tuple[str, ...], **options: Any) -> None:
     """Serve raw images or block devices over iSER and iSCSI, as LUNs from 0.
 
     Prints each URL that reaches them, then "ready", and runs until SIGTERM or Ctrl-C.
-    --listen, --device and --allow can be repeated.
+    --listen, --device, --allow and --fault can be repeated.
     """
     from .serving_disks import serve_disks
 

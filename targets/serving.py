@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 from urllib.parse import quote
@@ -22,6 +22,9 @@ from ulps.rpc.tcp import serve_over_tcp
 from .access import AccessRules
 from .addresses import reachable_at, resolve_listening
 from .dispatching import TCP, Handlers
+from .faults.nfs import nfs_injector
+from .faults.schedule import Injector
+from .faults.syntax import parse_faults
 from .files.tree import open_directory
 from .listening import DEFAULT_TRANSPORTS, Endpoint, open_listeners
 from .register import open_register
@@ -39,6 +42,21 @@ class Server:
 
     urls: list[str]
     """Each URL that reaches it, those over RDMA first."""
+    _injector: Injector = field(repr=False, compare=False)
+
+    def set_faults(self, fault: str | Iterable[str] = ()) -> None:
+        """Replace the injected faults, on open connections too. With none, lift them all."""
+        self._injector.set(parse_faults(fault))
+
+    @property
+    def faults(self) -> list[str]:
+        """The faults that are set, with any seed that was chosen for them."""
+        return list(self._injector.schedule.texts)
+
+    @property
+    def faults_injected(self) -> int:
+        """How often they have struck since they were set."""
+        return self._injector.schedule.injected
 
 
 async def serve_directory(
@@ -51,6 +69,7 @@ async def serve_directory(
     no_root_squash: bool = False,
     state_dir: str | os.PathLike[str] | None = None,
     lease_time: int = DEFAULT_LEASE,
+    fault: str | Iterable[str] = (),
     task_status: trio.TaskStatus[Server] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Export `path` as `/` over NFS until cancelled, then flush what clients have written.
@@ -60,6 +79,7 @@ async def serve_directory(
     if not isinstance(lease_time, int) or not 1 <= lease_time <= MAX_LEASE:
         message = f"a lease time of {lease_time!r} cannot be used; give 1 to {MAX_LEASE} seconds"
         raise OSError(errno.EINVAL, message)
+    faults = parse_faults(fault)
     rules, listen = AccessRules(as_list(allow)), as_list(listen)
     addresses = await guarded_addresses(listen, NFS_PORTS, rules)
     terms = Grant(read_only=read_only, root_squash=not no_root_squash)
@@ -74,7 +94,9 @@ async def serve_directory(
         open_nfs_server([Export(b"/", tree, grant)], register, lease_time) as server,
         open_listeners(addresses, transports, nfs_handlers(server)) as endpoints,
     ):
-        task_status.started(Server(nfs_urls(endpoints, rules, ["/"])))
+        injector = nfs_injector(server)
+        injector.set(faults)
+        task_status.started(Server(nfs_urls(endpoints, rules, ["/"]), injector))
         await trio.sleep_forever()
 
 

@@ -24,6 +24,8 @@ from .disks.luns import check_geometry, make_unit
 from .disks.naming import default_target_name, identity_of, image_identity, normal_name
 from .disks.store import BackingStore
 from .dispatching import TCP, Handlers
+from .faults.disks import disk_injector
+from .faults.syntax import parse_faults
 from .listening import DEFAULT_TRANSPORTS, Endpoint, open_listeners
 from .serving import Server, as_list, guarded_addresses, urls_of
 from .sizes import parse_size
@@ -48,6 +50,7 @@ async def serve_disks(
     chap_user: str | None = None,
     chap_secret_file: str | os.PathLike[str] | None = None,
     force_raw: bool = False,
+    fault: str | Iterable[str] = (),
     task_status: trio.TaskStatus[Server] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Serve `images` as the LUNs of one target, from 0, until cancelled, and then flush them.
@@ -58,6 +61,7 @@ async def serve_disks(
     images = [images] if isinstance(images, str | os.PathLike | BackingStore) else list(images)
     if not 0 < len(images) <= MAX_LUN + 1:
         raise OSError(errno.EINVAL, f"a target needs from 1 to {MAX_LUN + 1:,} images")
+    faults = parse_faults(fault)
     name = None if iqn is None else normal_name(iqn)
     if size is not None:
         size = parse_size(size)
@@ -88,10 +92,13 @@ async def serve_disks(
         target = Target(
             DiskDevice(name, units), lambda client, _: rules.denial(client), authentication
         )
-        handlers = iscsi_handlers(IscsiServer(Offering({name: target}, authentication)))
+        server = IscsiServer(Offering({name: target}, authentication))
+        injector = disk_injector(server)
+        injector.set(faults)
+        handlers = iscsi_handlers(server)
         transports = as_list(device) or DEFAULT_TRANSPORTS
         async with open_listeners(addresses, transports, handlers) as endpoints:
-            task_status.started(Server(disk_urls(endpoints, rules, {name: units})))
+            task_status.started(Server(disk_urls(endpoints, rules, {name: units}), injector))
             await trio.sleep_forever()
 
 

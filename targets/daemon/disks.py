@@ -23,6 +23,8 @@ from ..disks.luns import check_geometry, make_unit
 from ..disks.memory_store import MemoryStore
 from ..disks.naming import identity_of, image_identity
 from ..disks.unit import LogicalUnit
+from ..faults.disks import disk_injector
+from ..faults.syntax import parse_faults
 from ..holding import Held
 from . import schema
 from .change import Change
@@ -61,6 +63,7 @@ def _luns(configuration: schema.Configuration) -> Iterator[tuple[str, str, int, 
 class Disks:
     def __init__(self) -> None:
         self.server = IscsiServer(Offering({}))
+        self._injector = disk_injector(self.server)
         self._disks: dict[bytes, _Disk] = {}
         self._devices: dict[str, DiskDevice] = {}
         self._identities: dict[tuple[str, int], bytes] = {}
@@ -92,6 +95,7 @@ class Disks:
                 devices[name].set_units(units[name])
             self._disks, self._devices, self._identities = disks, devices, identities
             self.server.offer(offering)
+            self._injector.update(parse_faults(configuration.iscsi.fault))
 
         change.switches.append(switch)
 

@@ -13,6 +13,8 @@ from ulps.nfs.export import Export, FileTree, Grant
 from ulps.nfs.server import NfsServer, open_nfs_server
 
 from ..access import AccessRules
+from ..faults.nfs import nfs_injector
+from ..faults.syntax import parse_faults
 from ..files.tree import open_directory, open_root
 from ..holding import Held
 from ..register import open_register
@@ -34,6 +36,7 @@ def check_exports(configuration: schema.Configuration) -> None:
 class Exports:
     def __init__(self, server: NfsServer) -> None:
         self.server = server
+        self._injector = nfs_injector(server)
         self._trees: dict[tuple[str, int, int], Held[FileTree]] = {}
 
     async def prepare(self, configuration: schema.Configuration, change: Change) -> None:
@@ -52,6 +55,7 @@ class Exports:
         def switch() -> None:
             self._trees = trees
             self.server.offer(exports)
+            self._injector.update(parse_faults(configuration.nfs.fault))
 
         change.switches.append(switch)
 

@@ -28,6 +28,7 @@ from ..access import parse_network
 from ..addresses import split_host
 from ..disks.naming import normal_name
 from ..disks.unit import BLOCK_SIZES, MAX_SERIAL_LENGTH
+from ..faults.syntax import parse_fault
 from ..listening import DEFAULT_TRANSPORTS
 from ..sizes import parse_size
 
@@ -200,6 +201,7 @@ class Export(_Table):
 class Listening(_Table):
     listen: Annotated[list[HostAndPort], _NOT_EMPTY, _ONE_OR_MORE] = []
     device: Annotated[list[str], _NOT_EMPTY, _ONE_OR_MORE] = list(DEFAULT_TRANSPORTS)
+    fault: Annotated[list[Annotated[str, _checked_by(parse_fault)]], _ONE_OR_MORE] = []
 
 
 class Iscsi(Listening):

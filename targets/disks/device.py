@@ -26,7 +26,7 @@ class DiskDevice(TargetDevice):
     def __init__(self, name: str, units: Mapping[int, LogicalUnit]) -> None:
         self.name = name
         self._units: dict[int, LogicalUnit] = {}
-        self._nexuses: dict[InitiatorPort, _DiskNexus] = {}
+        self._nexuses: dict[InitiatorPort, DiskNexus] = {}
         self.set_units(units)
 
     def set_units(self, units: Mapping[int, LogicalUnit]) -> None:
@@ -45,14 +45,14 @@ class DiskDevice(TargetDevice):
     def attach(self, initiator: InitiatorPort) -> Nexus:
         if initiator in self._nexuses:
             self._nexuses[initiator].close()
-        nexus = self._nexuses[initiator] = _DiskNexus(self.name, initiator, self._nexuses)
+        nexus = self._nexuses[initiator] = DiskNexus(self.name, initiator, self._nexuses)
         nexus.link_to(self._units)
         return nexus
 
 
-class _DiskNexus(Nexus):
+class DiskNexus(Nexus):
     def __init__(
-        self, target_name: str, port: InitiatorPort, attached: dict[InitiatorPort, "_DiskNexus"]
+        self, target_name: str, port: InitiatorPort, attached: dict[InitiatorPort, "DiskNexus"]
     ) -> None:
         self._target_name, self._port, self._attached = target_name, port, attached
         self.links: dict[int, Link] = {}

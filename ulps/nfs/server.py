@@ -1,8 +1,9 @@
 """The NFS server: exports, on connections that others accept."""
 
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from weakref import WeakSet
 
 import rdma
@@ -10,9 +11,9 @@ from rdma.nurseries import open_background_nursery
 from rdma.sockets import address_of, close_socket
 
 from ..rpc.rdma_server import serve_over_rdma
-from ..rpc.service import Service
+from ..rpc.service import Interceptor, Service
 from ..rpc.tcp import serve_over_tcp
-from .export import Export
+from .export import Export, FileTree
 from .v3 import mount_server, server
 from .v4.server.clients import Clients
 from .v4.server.grace import Register
@@ -25,7 +26,8 @@ class NfsServer:
     """Each `serve_*` call serves one connection to its end, and raises nothing for its faults."""
 
     def __init__(self, exports: Sequence[Export], clients: Clients) -> None:
-        self._exports = tuple(exports)
+        self._offered = self._exports = tuple(exports)
+        self._wrap: Callable[[FileTree], FileTree] | None = None
         self._visitors: WeakSet[Visitor] = WeakSet()
         self._starts_inline = all(export.tree.starts_inline for export in exports)
         programs = [server.PROGRAM, mount_server.PROGRAM, program_for(clients)]
@@ -35,9 +37,19 @@ class NfsServer:
         """Serve `exports` instead, on the connections that are open too."""
         if self._starts_inline and not all(export.tree.starts_inline for export in exports):
             raise ValueError("this server began with trees that start inline, and takes no others")
-        self._exports = tuple(exports)
+        self._offered = self._exports = tuple(exports)
+        if wrap := self._wrap:
+            self._exports = tuple(replace(each, tree=wrap(each.tree)) for each in exports)
         for visitor in self._visitors:
             visitor.see(self._exports)
+
+    def intercept(
+        self, calls: Interceptor | None, trees: Callable[[FileTree], FileTree] | None
+    ) -> None:
+        """From now on, calls pass through `calls`, and reach what `trees` makes of each tree."""
+        self._service.intercept(calls)
+        self._wrap = trees
+        self.offer(self._offered)
 
     def _welcome(self, host: str) -> Visitor:
         visitor = Visitor(self._exports, host)

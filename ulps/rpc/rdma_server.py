@@ -176,6 +176,11 @@ class _RdmaResponder(Responder):
             out += piece
         self._post(request, out, self._key_to_invalidate(request.route.chunks))
 
+    def _send_nothing(self, request: Request) -> None:
+        buffer = request.route.receive_buffer
+        self._queue_pair.post_receive(buffer, context=buffer)
+        request.finish()
+
     def _key_to_invalidate(self, chunks: Chunks) -> int | None:
         if not self._terms.remote_invalidation or chunks == NO_CHUNKS:
             return None

@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import trio
 
 from .. import inline
 from ..buffers import BufferPool
+from ..interception import HangUpError, LostReplyError
 from .codec import Message, XdrError
 from .credentials import NOBODY, Credentials
 from .messages import (
@@ -84,6 +86,9 @@ class Request:
 
 
 Handler: TypeAlias = Callable[[Request, Any], Awaitable[Any]]
+Answerer: TypeAlias = Callable[[Request, str], Awaitable[Message]]
+Interceptor: TypeAlias = Callable[[Answerer, Request, str], Awaitable[Message]]
+"""Stands around every call, and may raise the errors of `ulps.interception`."""
 
 
 async def do_nothing(request: Request, _: object) -> None:
@@ -108,6 +113,7 @@ class Service:
 
     def __init__(self, programs: Sequence[Program], *, starts_inline: bool) -> None:
         self.pool = BufferPool()
+        self.answer: Answerer = self._answer
         self._starts_inline = starts_inline
         self._table = {
             (procedure.program, procedure.version, procedure.number): (procedure, handler, program)
@@ -117,7 +123,10 @@ class Service:
         self._remembered: OrderedDict[tuple[str, bytes], _RememberedReply] = OrderedDict()
         self._overwriting: dict[tuple[str, int], trio.Event] = {}
 
-    async def answer(self, request: Request, host: str) -> Message:
+    def intercept(self, interceptor: Interceptor | None) -> None:
+        self.answer = self._answer if interceptor is None else partial(interceptor, self._answer)
+
+    async def _answer(self, request: Request, host: str) -> Message:
         """Run a call. Raises `XdrError` if it is no call at all."""
         call, at = CALL_HEADER.decode(request.message)
         if call.direction != CALL:
@@ -244,6 +253,9 @@ class Responder(ABC):
     @abstractmethod
     def _close(self) -> None: ...
 
+    def _send_nothing(self, request: Request) -> None:
+        request.finish()
+
     def admit(self) -> None:
         if self._admitting:
             return
@@ -282,6 +294,12 @@ class Responder(ABC):
             reply = await self._service.answer(request, self._host)
         except XdrError as error:
             self._abort(f"it is not ONC RPC ({error})")
+            return
+        except HangUpError as error:
+            self._abort(error)
+            return
+        except LostReplyError:
+            self._send_nothing(request)
             return
         request.unsent = len(reply) + len(reply.payload)
         self.unsent += request.unsent

@@ -19,7 +19,7 @@ from .datamover import Datamover, log
 from .login import Login, Visitor
 from .security import LoginError, Security
 from .session import Session
-from .task_set import Memory, TaskSet
+from .task_set import Interceptor, Memory, TaskSet
 from .tcp import TcpDatamover
 
 LOGIN_TIME = 15.0
@@ -46,6 +46,7 @@ class IscsiServer:
         """By TSIH."""
         self._memory = Memory()
         self._last_tsih = 0
+        self._interceptor: Interceptor | None = None
 
     def offer(self, offering: Offering) -> None:
         """Serve `offering` from now on, and end the sessions that it has no place for."""
@@ -61,6 +62,13 @@ class IscsiServer:
                     continue
                 reason = "the target was replaced"
             session.mover.abort(f"the session of {session.visitor} cannot go on: {reason}")
+
+    def intercept(self, interceptor: Interceptor | None) -> None:
+        """From now on, the SCSI commands of every session pass through `interceptor`."""
+        self._interceptor = interceptor
+        for session in self.sessions.values():
+            if session.tasks:
+                session.tasks.intercept(interceptor)
 
     async def serve_stream(self, connection: socket.socket) -> None:
         await self._serve_socket(connection, self._log_in)
@@ -138,6 +146,7 @@ class IscsiServer:
         if target is not None:
             device = target.device
             tasks = TaskSet(mover, parameters, device.attach(visitor.port), self._memory, nursery)
+            tasks.intercept(self._interceptor)
         self.sessions[tsih] = Session(
             self, mover, visitor, login.request.connection_id, device, tasks, nursery
         )

@@ -1,14 +1,16 @@
 """A session's SCSI commands, from their arrival until their replies have left."""
 
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import trio
 
 from ... import inline
 from ...buffers import BufferPool
+from ...interception import HangUpError, LostReplyError
 from ...scsi.device import MAX_TRANSFER, Nexus, Outcome
 from ...scsi.status import Reason, SenseKey
 from ..negotiation import Parameters
@@ -28,6 +30,11 @@ MAX_UNSENT = 1 << 20
 TASK_OVERHEAD = 2 << 10
 
 ORDERED, HEAD_OF_QUEUE = 2, 3
+
+Interceptor: TypeAlias = Callable[
+    [Nexus, int, bytes, memoryview, Callable[[int], memoryview]], Awaitable[Outcome]
+]
+"""Stands for `Nexus.execute`, and may raise the errors of `ulps.interception`."""
 
 _BIDIRECTIONAL = check_condition(SenseKey.ILLEGAL_REQUEST, Reason.INVALID_FIELD_IN_CDB)
 _INVALID_ATTRIBUTE = check_condition(SenseKey.ILLEGAL_REQUEST, 0x4900)
@@ -63,6 +70,7 @@ class TaskSet:
         nursery: trio.Nursery,
     ) -> None:
         self.nexus = nexus
+        self._run: Callable[..., Awaitable[Outcome]] = nexus.execute
         self.by_tag: dict[int, Task] = {}
         self._mover = mover
         self._parameters = parameters
@@ -72,6 +80,9 @@ class TaskSet:
         self._waiting: deque[Task] = deque()
         self._started = self._barriers = self._held = self._unsent = 0
         self._admitting = self._closed = False
+
+    def intercept(self, interceptor: Interceptor | None) -> None:
+        self._run = self.nexus.execute if interceptor is None else partial(interceptor, self.nexus)
 
     def create(self, command: ScsiCommand, data: memoryview, route: Any) -> Task:
         """From now on the task takes unsolicited data. It runs once `enqueue` has had it."""
@@ -178,7 +189,12 @@ class TaskSet:
         task.busy = task.reached_device = True
         try:
             borrow = partial(self._lend, task)
-            outcome = await self.nexus.execute(task.lun, task.command.cdb, task.data, borrow)
+            outcome = await self._run(task.lun, task.command.cdb, task.data, borrow)
+        except LostReplyError:
+            task.silenced, outcome = True, Outcome()
+        except HangUpError as error:
+            self._mover.abort(error)
+            outcome = Outcome()
         except Exception:
             log.exception("a command from %s failed", self._mover.peer)
             outcome = _DEVICE_FAILED

@@ -1,0 +1,1 @@
+"""Fault injection, for people who test their clients against these servers."""
