@@ -42,7 +42,8 @@ def test_other_namespaces_need_no_server(server, mount_point, route):
         paused(server),
     ):
         for name in ("security.capability", "security.selinux", "system.posix_acl_access"):
-            with raises_errno(errno.EOPNOTSUPP):
+            # Once it knows that a mount has no attributes, the kernel says that ACLs are absent.
+            with pytest.raises(OSError, match=r"not supported|No data"):
                 os.getxattr(f, name)
         assert os.write(f, b"not held up") == 11
 
