@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 from typing import TypeVar, TypeVarTuple
 
@@ -16,6 +17,7 @@ from ulps import inline
 
 from .. import linux
 from ..pacing import Pace
+from .cache_epoch import CacheEpoch
 from .store import BackingStore
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,8 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _TMPFS = 0x01021994
+_STRUGGLING = 0.5
+"""Seconds that a call in a thread takes only if the disk is slow, however busy the loop is."""
 
 
 class FileStore(BackingStore):
@@ -50,6 +54,13 @@ class FileStore(BackingStore):
         self._syncing = trio.Lock()
         self._syncs_begun = self._last_good_sync = 0
         self._sync_failure: OSError | None = None
+        self._epoch: CacheEpoch | None = None
+        self._in_threads: dict[object, float] = {}  # when each call began, the oldest first
+
+    def keep_epoch(self, path: Path) -> bytes:
+        """Record the cache's epoch in `path` from now on, and return it. This blocks."""
+        self._epoch = self._epoch or CacheEpoch(path, read_only=self.read_only)
+        return self._epoch.value
 
     def measure(self) -> int:
         """The image's size now, which `size` follows only when told to."""
@@ -100,6 +111,8 @@ class FileStore(BackingStore):
         with trio.CancelScope(shield=True):
             try:
                 await self.flush()
+                if self._epoch is not None and not self.read_only:
+                    await trio.to_thread.run_sync(self._epoch.note_clean_stop)
             finally:
                 descriptor, self.descriptor = self.descriptor, -1
                 await trio.to_thread.run_sync(os.close, descriptor)
@@ -108,8 +121,16 @@ class FileStore(BackingStore):
         self, pace: Pace, operation: Callable[[*Arguments], T], *arguments: *Arguments
     ) -> T:
         start = monotonic()
-        if start <= pace.threads_until:
-            return await inline.in_thread(operation, *arguments)
+        oldest = next(iter(self._in_threads.values())) if self._in_threads else start
+        if start <= pace.threads_until or start - oldest > _STRUGGLING:
+            # Timed too, or a disk that stays slow would get to stall the loop after each pause.
+            self._in_threads[call := object()] = start
+            try:
+                return await inline.in_thread(operation, *arguments)
+            finally:
+                del self._in_threads[call]
+                if (end := monotonic()) - start > _STRUGGLING:
+                    pace.stalled(start, end)
         try:
             return operation(*arguments)
         finally:
@@ -159,6 +180,8 @@ class FileStore(BackingStore):
             )
             self._sync_failure = OSError(error.errno, message)
             logger.error("%s", message)
+            if self._epoch is not None:
+                self._epoch.note_loss()
 
     def _check_reaches(self, end: int) -> None:
         if end > self.measure():

@@ -43,6 +43,9 @@ def make_unit(
     kept: Path | None = None
     if not isinstance(store, MemoryStore):
         kept = reservations_file(state_dir, identity)
+    epoch = None
+    if kept is not None and isinstance(store, FileStore):
+        epoch = store.keep_epoch(kept.with_name(f"cache-epoch-{identity.hex()}"))
     return LogicalUnit(
         store,
         identity=identity,
@@ -50,4 +53,5 @@ def make_unit(
         read_only=read_only or store.read_only,
         serial=serial,
         reservations_file=kept,
+        cache_epoch=epoch,
     )

@@ -52,7 +52,7 @@ def save(path: Path, state: Reservations) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if state.persists:
         body = _encode(state)
-        _replace(path, b"ulps-reservations %d %s\n%s" % (_VERSION, _checksum(body), body))
+        replace_file(path, b"ulps-reservations %d %s\n%s" % (_VERSION, _checksum(body), body))
     else:
         path.unlink(missing_ok=True)
     for changed in (path, *missing):
@@ -63,7 +63,7 @@ def save(path: Path, state: Reservations) -> None:
             os.close(descriptor)
 
 
-def _replace(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes) -> None:
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}-")
     try:
         with open(descriptor, "wb") as draft:

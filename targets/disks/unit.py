@@ -11,6 +11,7 @@ from ulps.scsi.device import MAX_TRANSFER, InitiatorPort
 from ulps.scsi.status import Reason, SenseKey
 
 from . import reservation_file
+from .cache_epoch import new_epoch
 from .gate import Gate
 from .medium import Medium
 from .refusals import CheckConditionError, ReservationConflictError, illegal
@@ -50,6 +51,7 @@ class LogicalUnit:
 
     `identity` is 16 stable bytes, from which the WWN and the default serial number come.
     Without a `reservations_file`, the unit refuses reservations that are to outlive it (APTPL).
+    Without a `cache_epoch`, the store's unflushed writes are presumed to end with the unit.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class LogicalUnit:
         read_only: bool = False,
         serial: str | None = None,
         reservations_file: Path | None = None,
+        cache_epoch: bytes | None = None,
     ) -> None:
         self.serial = identity.hex() if serial is None else serial
         _check_options(store, identity, block_size, self.serial)
@@ -71,6 +74,7 @@ class LogicalUnit:
         self.max_transfer_blocks = MAX_TRANSFER // block_size
         self.read_only = read_only or store.read_only
         self.thin = store.allocation_unit is not None
+        self.cache_epoch = cache_epoch or new_epoch()
         self.modes = Modes()
         self.gate = Gate()
         self.links: set[Link] = set()
@@ -85,6 +89,7 @@ class LogicalUnit:
         """Take the store and settings of a new unit for the same disk. Reservations stay."""
         if other.store is not self.store:
             self.store, self.medium, self.thin = other.store, other.medium, other.thin
+            self.cache_epoch = other.cache_epoch
             self.capacity_changed()
         if other.read_only != self.read_only:
             self.announce(Reason.MODE_PARAMETERS_CHANGED)

@@ -22,6 +22,7 @@ from .initiator.claims import Claim
 from .initiator.command import Order
 from .initiator.connection import Connection
 from .initiator.session import open_session
+from .initiator.unflushed import Unflushed
 from .initiator.unit import Description, Execute, describe, persist
 from .url import DEFAULT_TIMEOUT, Source, parse_source
 
@@ -72,12 +73,12 @@ class Disk:
     _connection: Connection
     _execute: Execute
     _unit: Description
+    _unflushed: Unflushed
 
     def __init__(self, lun: int, timeout: float) -> None:
         self._lun = lun
         self._timeout = timeout
         self._claims: dict[Claim, None] = {}
-        self._changes = self._flushed_changes = 0
         self._closed = False
 
     @property
@@ -100,7 +101,7 @@ class Disk:
 
     async def pread(self, count: int, offset: int) -> bytes:
         """Exactly `count` bytes."""
-        size, block_size, _, _, max_transfer, _ = self._unit
+        size, block_size, _, _, max_transfer, _, _ = self._unit
         if self._closed or not 0 <= offset < offset + count <= size:
             await self._check_range(offset, count)
             if not count:
@@ -132,7 +133,6 @@ class Disk:
             else:
                 await self._write_range(claim, memoryview(data), offset)
         finally:
-            self._changes += 1
             claim.release()
 
     async def discard(self, offset: int, length: int) -> None:
@@ -156,19 +156,19 @@ class Disk:
             for start, stop in (offset, first), (last, end):
                 await self._patch_block(claim, bytes(stop - start), start)
         finally:
-            self._changes += 1
             claim.release()
 
     async def flush(self) -> None:
-        """Make every write that has returned stable."""
+        """Make every write that has returned stable. Once any is lost, this always fails."""
         self._check_open()
-        changes = self._changes
+        changes = self._unflushed.changes
         try:
             await self._run(Order(_SYNCHRONIZE_CACHE))
         except ScsiError as error:
             if error.errno != errno.EOPNOTSUPP:  # a disk with no cache may lack the command
+                self._unflushed.note_failed_flush(error)
                 raise
-        self._flushed_changes = max(self._flushed_changes, changes)
+        self._unflushed.note_flush(changes)
 
     async def command(self, cdb: Buffer, data: Buffer = b"", *, read: int = 0) -> bytes:
         """Send any SCSI command, with `data` or else taking in up to `read` bytes."""
@@ -180,9 +180,8 @@ class Disk:
             raise ValueError("a command moves data one way; give either data or read")
         if not 0 <= read + len(data) <= MAX_RAW_TRANSFER:
             raise ValueError(f"a command moves 0 to {MAX_RAW_TRANSFER:,} bytes")
-        answer = await self._run(Order(cdb, read, data, raw=True))
-        self._changes += bool(data)
-        return answer
+        running = self._run(Order(cdb, read, data, raw=True))
+        return await (self._unflushed.change(running, 0, self.size) if data else running)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -207,14 +206,18 @@ class Disk:
         return persist(self._execute, order, self._timeout, self._on_attention)
 
     def _read_blocks(self, count: int, offset: int) -> Awaitable[bytes]:
+        return self._run(self._order_read(count, offset))
+
+    def _order_read(self, count: int, offset: int) -> Order:
         block_size = self._unit.block_size
         cdb = BLOCKS_16.build(Blocks16(_READ, 0, offset // block_size, count // block_size))
-        return self._run(Order(cdb, count, b"", None, True))
+        return Order(cdb, count, b"", None, True)
 
     def _write_blocks(self, claim: Claim, data: Buffer, offset: int) -> Awaitable[bytes]:
         block_size = self._unit.block_size
         cdb = BLOCKS_16.build(Blocks16(_WRITE, 0, offset // block_size, len(data) // block_size))
-        return self._run(Order(cdb, 0, data, claim, True))
+        running = self._run(Order(cdb, 0, data, claim, True))
+        return self._unflushed.change(running, offset, len(data), data)
 
     async def _write_range(self, claim: Claim, data: memoryview, offset: int) -> None:
         first = min(-offset % self.block_size, len(data))
@@ -242,10 +245,11 @@ class Disk:
         size = scsi.UNMAP_HEADER.size + scsi.UNMAP_RANGE.size
         header = scsi.UnmapHeader(data_length=size - 2, ranges_length=scsi.UNMAP_RANGE.size)
         data = scsi.UNMAP_HEADER.build(header) + scsi.UNMAP_RANGE.build(blocks)
-        await self._run(Order(scsi.UNMAP.build(scsi.Unmap(parameter_length=size)), 0, data, claim))
+        order = Order(scsi.UNMAP.build(scsi.Unmap(parameter_length=size)), 0, data, claim)
+        await self._unflushed.change(self._run(order), offset, length)
 
     async def _flush_if_written(self) -> None:
-        if self._changes != self._flushed_changes:
+        if self._unflushed:
             await self.flush()
 
     async def _on_attention(self, reason: int) -> None:
@@ -253,8 +257,15 @@ class Disk:
             await self._refresh(self._execute)
 
     async def _inspect(self, connection: Connection) -> None:
-        self._connection = connection
-        await self._refresh(partial(connection.execute, self._lun))
+        def read(count: int, offset: int) -> Awaitable[bytes]:
+            return persist(execute, self._order_read(count, offset), self._timeout)
+
+        self._connection, execute = connection, partial(connection.execute, self._lun)
+        await self._refresh(execute)
+        if hasattr(self, "_unflushed"):
+            await self._unflushed.check(self._unit.cache_epoch, read)
+        else:
+            self._unflushed = Unflushed(self.block_size, self._unit.cache_epoch)
 
     async def _refresh(self, execute: Execute) -> None:
         found = await describe(partial(persist, execute, timeout=self._timeout))

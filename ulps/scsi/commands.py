@@ -75,6 +75,11 @@ class VpdPage(enum.IntEnum):
     BLOCK_LIMITS = 0xB0
     BLOCK_CHARACTERISTICS = 0xB1
     PROVISIONING = 0xB2
+    CACHE_EPOCH = 0xD5
+    """Ours: bytes that change whenever acknowledged writes may have been lost."""
+
+
+OUR_VENDOR = b"ULPS".ljust(8)
 
 
 class Blocks16(NamedTuple):

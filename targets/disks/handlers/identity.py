@@ -21,7 +21,7 @@ COMMANDS = Group()
 TARGET_PORT = 1
 """The relative identifier of the only port."""
 
-_VENDOR, _PRODUCT, _REVISION = b"ULPS".ljust(8), b"DISK".ljust(16), b"0001"
+_VENDOR, _PRODUCT, _REVISION = wire.OUR_VENDOR, b"DISK".ljust(16), b"0001"
 _SPC_4 = 6
 _STANDARDS = bytes.fromhex("00a0 0960 0460 04c0")  # SAM-5, iSCSI, SPC-4, SBC-3
 _STANDARDS_OFFSET, _STANDARD_DATA_SIZE = 58, 96
@@ -105,6 +105,7 @@ _PAGES: dict[int, Callable[[Request], bytes]] = {
     # A store's rotation rate and form factor are unknown, which is what zeros say.
     VpdPage.BLOCK_CHARACTERISTICS: lambda _: bytes(60),
     VpdPage.PROVISIONING: _provisioning,
+    VpdPage.CACHE_EPOCH: lambda request: request.unit.cache_epoch,
 }
 
 

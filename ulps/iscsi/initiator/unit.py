@@ -47,6 +47,8 @@ class Description(NamedTuple):
     max_transfer: int
     """In bytes, as is `max_unmap`, which is 0 for a disk that cannot unmap."""
     max_unmap: int
+    cache_epoch: bytes
+    """Empty on a target that is not ours."""
 
 
 async def persist(
@@ -103,6 +105,8 @@ async def describe(execute: Execute) -> Description:
         raise OSError(errno.ENOTBLK, f"{cause}; choose another, such as 1 on tgt")
     serial = await _vital_page(execute, scsi.VpdPage.SERIAL_NUMBER)
     limits = _parse(scsi.BLOCK_LIMITS, await _vital_page(execute, scsi.VpdPage.BLOCK_LIMITS))
+    is_ours = inquiry.vendor == scsi.OUR_VENDOR
+    epoch = await _vital_page(execute, scsi.VpdPage.CACHE_EPOCH) if is_ours else b""
     cdb = scsi.MODE_SENSE_6.build(scsi.ModeSense6())
     mode = await _if_offered(execute, cdb, scsi.MODE_HEADER_6.size)
     # Last, as any of these commands may use up the news of a changed capacity.
@@ -120,6 +124,7 @@ async def describe(execute: Execute) -> Description:
         serial=printable(serial.strip(b" \0")),
         max_transfer=min(limits.max_transfer or most_blocks, most_blocks) * block_size,
         max_unmap=max_unmap * block_size,
+        cache_epoch=epoch,
     )
 
 
