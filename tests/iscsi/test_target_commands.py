@@ -1,11 +1,13 @@
 """Commands and their data, the window, task management, pings and logout."""
 
 import pytest
+import trio
 
 from ulps.iscsi import pdus
 from ulps.iscsi.pdus import RejectReason, TaskFunction, TaskOutcome
+from ulps.iscsi.target import task_set
 from ulps.scsi.device import MAX_TRANSFER
-from ulps.scsi.status import Sense
+from ulps.scsi.status import Sense, Status
 
 from . import scripted
 from .scripted import CRASH, GATED, NOTHING, READ, WRITE, on_tcp, pattern
@@ -289,3 +291,23 @@ async def test_idle_session_lives_while_it_answers_pings(bench, caplog):
     assert (await script.receive())[0].transfer_tag != pdus.NO_TAG
     await script.expect_end()
     assert "gone silent" in caplog.text
+
+
+async def test_sessions_share_the_room_for_unsolicited_data(bench, monkeypatch):
+    async def write(script):
+        return await script.start(WRITE, 4096, out=pattern(4096), sent=4096)
+
+    monkeypatch.setattr(task_set, "MAX_UNSOLICITED", 2 * 4096)
+    greedy, modest = await bench.session(), await bench.session(isid=b"ISID-2")
+    for _ in range(2):  # The room comes back.
+        bench.device.gate = trio.Event()
+        await start_gated(bench, greedy, attribute=2)
+        tags = [await write(greedy) for _ in range(4)]
+        await greedy.ping()
+        await write(modest)
+        assert (await modest.status())[0].status == Status.GOOD
+        bench.device.gate.set()
+        answers = [(await greedy.status())[0] for _ in range(5)]
+        statuses = {answer.task_tag: answer.status for answer in answers}
+        assert [statuses[tag] for tag in tags] == [Status.GOOD] * 2 + [Status.TASK_SET_FULL] * 2
+    assert bench.device.written == [pattern(4096)] * 6

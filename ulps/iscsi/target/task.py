@@ -43,6 +43,8 @@ class Task:
     silenced = False
     ended = False
     on_end: trio.Event | None = None
+    unsolicited = 0
+    """The size of its buffer for unsolicited data, until it starts and `charge` covers that."""
     charge = 0
     borrowed = 0
     unsent = 0

@@ -12,7 +12,7 @@ from ... import inline
 from ...buffers import BufferPool
 from ...interception import HangUpError, LostReplyError
 from ...scsi.device import MAX_TRANSFER, Nexus, Outcome
-from ...scsi.status import Reason, SenseKey
+from ...scsi.status import Reason, SenseKey, Status
 from ..negotiation import Parameters
 from ..pdus import NO_TAG, DataOut, Opcode, ScsiCommand, ScsiResponse
 from .datamover import Datamover, log
@@ -25,6 +25,8 @@ CROWDED = 48 << 20
 EXHAUSTED = 64 << 20
 """Past this, sessions take turns to start large commands."""
 LARGE = 16 << 10
+MAX_UNSOLICITED = 32 << 20
+"""Data of all sessions' waiting commands. Past this, each session may have one such command."""
 MAX_UNSENT = 1 << 20
 """Bytes of data-in queued on a connection before further commands wait."""
 TASK_OVERHEAD = 2 << 10
@@ -39,6 +41,7 @@ Interceptor: TypeAlias = Callable[
 _BIDIRECTIONAL = check_condition(SenseKey.ILLEGAL_REQUEST, Reason.INVALID_FIELD_IN_CDB)
 _INVALID_ATTRIBUTE = check_condition(SenseKey.ILLEGAL_REQUEST, 0x4900)
 _CLEARED_BY_ANOTHER = check_condition(SenseKey.UNIT_ATTENTION, 0x2F00)
+_NO_ROOM = Outcome(Status.TASK_SET_FULL)
 _DEVICE_FAILED = check_condition(SenseKey.HARDWARE_ERROR, Reason.INTERNAL_TARGET_FAILURE)
 
 
@@ -48,6 +51,7 @@ class Memory:
 
     pool: BufferPool = field(default_factory=BufferPool)
     held: int = 0
+    unsolicited: int = 0
     starved: dict["TaskSet", None] = field(default_factory=dict)
     """Those that hold nothing and wait for memory, the longest-waiting first."""
 
@@ -78,7 +82,7 @@ class TaskSet:
         self._pool = memory.pool
         self._nursery = nursery
         self._waiting: deque[Task] = deque()
-        self._started = self._barriers = self._held = self._unsent = 0
+        self._started = self._barriers = self._held = self._unsent = self._unsolicited = 0
         self._admitting = self._closed = False
 
     def intercept(self, interceptor: Interceptor | None) -> None:
@@ -105,10 +109,18 @@ class TaskSet:
             task.failure = UNEXPECTED_DATA
         elif len(data) > limit:
             task.failure = WRONG_AMOUNT_OF_DATA
+        elif self._unsolicited and self._memory.unsolicited >= MAX_UNSOLICITED:
+            task.failure = _NO_ROOM
         else:
             room = self._pool.take(limit if more_follows else len(data))
+            self._count_unsolicited(task, len(room))
             task.make_room(room, self._pool.give_back)
             task.append(data)
+
+    def _count_unsolicited(self, task: Task, size: int) -> None:
+        growth, task.unsolicited = size - task.unsolicited, size
+        self._unsolicited += growth
+        self._memory.unsolicited += growth
 
     def enqueue(self, task: Task) -> None:
         if task.ended:
@@ -156,6 +168,8 @@ class TaskSet:
                 memory.starved[self] = None
                 break
             waiting.popleft()
+            if task.unsolicited:
+                self._count_unsolicited(task, 0)
             task.started = True
             self._started += 1
             self._barriers += attribute >= ORDERED
@@ -252,6 +266,8 @@ class TaskSet:
 
     def _end(self, task: Task) -> None:
         task.ended = True
+        if task.unsolicited:
+            self._count_unsolicited(task, 0)
         del self.by_tag[task.command.task_tag]
         self._mover.free_slots += task.in_window
         if task.started:
