@@ -25,10 +25,9 @@ def kind_of(error):
 
 
 def main(harness, directory, seconds="600"):
-    with atheris.instrument_imports(include=["rdma", "ulps"], enable_loader_override=False):
-        from tests.fuzz.judging import judge, scenarios_of, seeds_of
+    from tests.fuzz.judging import judge, scenarios_of, seeds_of
 
-        scenarios, seeds = scenarios_of(harness), seeds_of(harness)
+    scenarios, seeds = scenarios_of(harness), seeds_of(harness)
     directory = Path(directory)
     (corpus := directory / "corpus").mkdir(parents=True, exist_ok=True)
     for seed in seeds:
@@ -60,4 +59,6 @@ def main(harness, directory, seconds="600"):
     atheris.Fuzz()
 
 
-main(*sys.argv[1:])
+# The product loads some modules only when it first needs them.
+with atheris.instrument_imports(include=["rdma", "ulps"]):
+    main(*sys.argv[1:])

@@ -12,9 +12,9 @@ import trio
 
 from rdma import registry, sockets
 from rdma.nurseries import open_background_nursery
-from tests.fuzz.inputs import PAUSE, RAW, Message
+from tests.fuzz.inputs import RAW, Message
 from tests.fuzz.puppet import PuppetDevice, PuppetRequest
-from tests.fuzz.sandbox import refusal, replaced, run_sandboxed, settle, socket_pair
+from tests.fuzz.sandbox import await_turn, refusal, replaced, run_sandboxed, settle, socket_pair
 
 PAUSE_SECONDS = 7
 OVER_RDMA = 1
@@ -23,7 +23,10 @@ OVER_RDMA = 1
 
 class Protocol(NamedTuple):
     open_server: Callable
-    """Takes the options, and gives an object with `serve_stream` and `serve_rdma`."""
+    """Takes the options, and gives an object with `serve_stream` and `serve_rdma`.
+
+    It may have `prepare`, which changes each message just before it is sent.
+    """
     use_client: Callable
     """Takes the options and a `Steps`. Over RDMA, it names the device `puppet`."""
     cut: Callable = None
@@ -44,28 +47,32 @@ class Steps:
         pass
 
     def __exit__(self, kind, error, traceback):
-        return isinstance(error, self._errors)
+        return isinstance(error, self._errors) and not isinstance(error, TimeoutError)
 
 
-async def _feed(messages, deliver):
+def _as_it_is(message):
+    return message
+
+
+async def _feed(messages, prepare, deliver):
     for message in messages:
-        await (trio.sleep(PAUSE_SECONDS) if message.flags & PAUSE else settle())
-        if not deliver(message):
+        await await_turn(message, PAUSE_SECONDS)
+        if not deliver(prepare(message)):
             break
     await settle()
 
 
-async def _feed_socket(protocol, messages, far):
+async def _feed_socket(protocol, messages, far, prepare=_as_it_is):
     def deliver(message):
         far.drain()
         return far.offer(message.body if message.flags & RAW else protocol.mend(message.body))
 
-    await _feed(messages, deliver)
+    await _feed(messages, prepare, deliver)
     far.close()
 
 
-async def _feed_queue_pair(messages, queue_pair):
-    await _feed(messages, queue_pair.hear)
+async def _feed_queue_pair(messages, queue_pair, prepare=_as_it_is):
+    await _feed(messages, prepare, queue_pair.hear)
     queue_pair.close()
 
 
@@ -77,18 +84,19 @@ async def play_to_server(protocol, options, messages):
     """The server must finish with the connection once the peer has left."""
     messages = iter(messages)
     async with protocol.open_server(options) as server:
+        prepare = getattr(server, "prepare", _as_it_is)
         if options & OVER_RDMA:
             async with PuppetDevice().running() as device, trio.open_nursery() as nursery:
                 request = PuppetRequest(device, _private_data(messages))
                 nursery.start_soon(server.serve_rdma, request)
                 await settle()
                 if request.queue_pair:
-                    await _feed_queue_pair(messages, request.queue_pair)
+                    await _feed_queue_pair(messages, request.queue_pair, prepare)
         else:
             with socket_pair() as (near, far):
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(server.serve_stream, near)
-                    await _feed_socket(protocol, messages, far)
+                    await _feed_socket(protocol, messages, far, prepare)
 
 
 @asynccontextmanager
@@ -140,6 +148,11 @@ def record(protocol, options):
     return run_sandboxed(_record, protocol, options)
 
 
+def _shortened(message):
+    """Memory that RDMA fills is zero unless a message says otherwise."""
+    return message._replace(body=message.body.rstrip(b"\0")) if message.flags else message
+
+
 async def _relay(source, sink, log):
     with suppress(trio.ClosedResourceError):
         while True:
@@ -174,5 +187,5 @@ async def _record(protocol, options):
         async with protocol.open_server(options) as server, _dialling(on_socket, on_queue_pair):
             await protocol.use_client(options, Steps())
     if options & OVER_RDMA:
-        return recording
+        return Recording(*([*map(_shortened, messages)] for messages in recording))
     return Recording(*(list(protocol.cut(bytes(stream))) for stream in streams))

@@ -3,14 +3,12 @@
 import struct
 from contextlib import suppress
 
-import trio
-
 import rdma
 from rdma.iwarp import fpdu as twin
 from rdma.iwarp import link, markers, wire
 from rdma.iwarp.terminate import Cause, ViolationError, build_terminate
-from tests.fuzz.inputs import PAUSE, RAW, Scenario, bits, messages_of
-from tests.fuzz.sandbox import key_and_address, replaced, settle, socket_pair
+from tests.fuzz.inputs import RAW, Scenario, bits, messages_of
+from tests.fuzz.sandbox import await_turn, key_and_address, replaced, settle, socket_pair
 from tests.rdma.iwarp import raw
 from tests.rdma.iwarp.test_loops import received
 from tests.rdma.pairs import EVERY_RIGHT, End, Guarded, c_loop
@@ -63,7 +61,7 @@ async def converse(options, messages):
             post.post_send(b"hello", context=1)
             post.post_read(offered.view[:0], 5, 0, context=2)
             for message in messages:
-                await (trio.sleep(1) if message.flags & PAUSE else settle())
+                await await_turn(message, 1)
                 far.drain()
                 if post.error or not far.offer(_frame(message, marker)):
                     break

@@ -1,4 +1,4 @@
-"""An RDMA device in memory. Its peer is a list of messages, or else a queue pair that it records."""
+"""An RDMA device in memory. Its peer is a list of messages, or a queue pair that it records."""
 
 import errno
 import struct

@@ -18,7 +18,7 @@ from rdma.perf import protocol as perf_protocol
 from rdma.perf import server as perf_server
 from tests.fuzz.conversing import OVER_RDMA, Protocol, play_to_client, play_to_server, record
 from tests.fuzz.inputs import PAUSE, RAW, Scenario, bits, messages_of
-from tests.fuzz.sandbox import HOST, key_and_address, replaced, settle
+from tests.fuzz.sandbox import HOST, await_turn, key_and_address, replaced, settle
 from tests.rdma.ib.cabling import CabledDevice
 from tests.rdma.ib.test_loops import LAST_QUEUE_PAIR, open_sockets, received, seal
 from tests.rdma.pairs import EVERY_RIGHT, DatagramEnd, End, Guarded, c_loop
@@ -108,7 +108,7 @@ async def converse(options, messages):
 
 async def _deliver(device, messages, step):
     for at in range(0, len(messages), step):
-        await (trio.sleep(0.3) if messages[at].flags & PAUSE else settle())
+        await await_turn(messages[at], 0.3)
         batch = Batch(device.port.counters)
         for body, flags in messages[at : at + step]:
             if not flags & RAW and body[5:8] == mad.QUEUE_PAIR.to_bytes(3):

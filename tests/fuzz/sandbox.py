@@ -17,12 +17,19 @@ import trio.testing
 
 from rdma import sockets
 from rdma.software import memory
+from tests.fuzz.inputs import PAUSE
 
 HOST = "127.0.0.1"
 PATIENCE = 3600
 """Simulated seconds, after which a scenario has hung."""
 
 settle = trio.testing.wait_all_tasks_blocked
+
+
+async def await_turn(message, pause):
+    if message.flags & PAUSE:
+        await trio.sleep(pause)
+    await settle()
 
 
 @contextmanager
@@ -106,7 +113,7 @@ def _counting():
 
     def count():
         caller = sys._getframe(2)
-        place = caller.f_code, caller.f_lineno, caller.f_back.f_code
+        place = caller.f_code, caller.f_lasti
         counts[place] += 1
         return counts[place]
 
@@ -138,5 +145,6 @@ def run_sandboxed(function, *arguments):
         enter(replaced(memory, _random_words=_region_words))
         enter(replaced(sockets, _connect_from=_refuse, _open_socket=_forbid))
         enter(replaced(trio.to_thread, run_sync=_without_thread))
+        enter(replaced(trio.from_thread, check_cancelled=lambda: None))
         enter(replaced(trio._core._run, _ALLOW_DETERMINISTIC_SCHEDULING=True, _r=random.Random(0)))
         return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
