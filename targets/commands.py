@@ -1,5 +1,6 @@
 """The commands that run servers."""
 
+import logging
 import resource
 import signal
 from collections.abc import Awaitable, Callable, Iterable
@@ -16,6 +17,7 @@ from rdma.nurseries import open_background_nursery
 from ulps.nfs.v4.server.limits import DEFAULT_LEASE
 
 from .faults.syntax import Kind
+from .flooding import FloodFilter
 from .listening import DEFAULT_TRANSPORTS
 from .serving import serve_directory
 
@@ -83,7 +85,7 @@ def serve(directory: str, **options: Any) -> None:
     Prints each URL that reaches it, then "ready", and runs until SIGTERM or Ctrl-C.
     --listen, --device, --allow and --fault can be repeated.
     """
-    _raise_descriptor_limit()
+    _prepare_process()
     trio.run(_run_until_signalled, partial(serve_directory, directory, **options))
 
 
@@ -108,7 +110,7 @@ def target(images: tuple[str, ...], **options: Any) -> None:
     """
     from .serving_disks import serve_disks
 
-    _raise_descriptor_limit()
+    _prepare_process()
     trio.run(_run_until_signalled, partial(serve_disks, images, **options))
 
 
@@ -127,7 +129,7 @@ def daemon(config: str, check: bool) -> None:
         trio.run(running.check, Path(config))
         click.echo("ok")
     else:
-        _raise_descriptor_limit()
+        _prepare_process()
         trio.run(running.run, Path(config), _announce)
 
 
@@ -135,7 +137,9 @@ def _announce(urls: Iterable[str]) -> None:
     click.echo("\n".join([*urls, "ready"]))
 
 
-def _raise_descriptor_limit() -> None:
+def _prepare_process() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(FloodFilter())
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # The server fits itself into any limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

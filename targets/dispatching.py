@@ -3,6 +3,7 @@
 import logging
 import resource
 import socket
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -20,9 +21,12 @@ TCP = "tcp"
 
 MAX_CONNECTIONS = 4096
 """Or half of `ulimit -n` if that is less, so that descriptors remain for storage."""
+FEW_CONNECTIONS = 16
+"""The last quarter of the connections is kept for hosts that have fewer than this."""
 GREETING_SECONDS = 30.0
 """How long a new connection may take to show which transport it speaks."""
 _PARTIAL_GREETING_PAUSE = 0.02
+_FIRST_CLOSING_PAUSE, _LONGEST_CLOSING_PAUSE = 0.005, 0.5
 
 
 class Handlers(NamedTuple):
@@ -45,33 +49,41 @@ class Dispatcher:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._max_connections = min(MAX_CONNECTIONS, descriptors // 2)
         self._connections = 0
-        self._was_full = False
+        self._per_host: Counter[str] = Counter()
 
     async def accept_streams(self, listening: socket.socket) -> None:
         while True:
             connection = await accept_tcp(listening)
-            if self._take_slot():
-                self._nursery.start_soon(self._contain, partial(self._dispatch, connection))
+            try:
+                host = address_of(connection.getpeername()).host
+            except OSError:  # It has hung up already.
+                host = None
+            if host is not None and self._take_slot(host):
+                self._nursery.start_soon(self._contain, host, partial(self._dispatch, connection))
             else:
                 close_socket(connection)
 
     async def accept_requests(self, listener: rdma.Listener) -> None:
         while True:
             request = await listener.next_request()
-            if self._take_slot():
-                self._nursery.start_soon(self._contain, partial(self._serve_request, request))
+            if self._take_slot(host := request.peer_address.host):
+                self._nursery.start_soon(self._contain, host, partial(self._serve_request, request))
             else:
                 self._nursery.start_soon(_refuse, request, "the server has too many connections")
 
-    def _take_slot(self) -> bool:
-        full = self._connections >= self._max_connections
-        if full and not self._was_full:
-            logger.warning("refusing connections beyond %d; see `ulimit -n`", self._connections)
-        self._was_full = full
-        self._connections += not full
-        return not full
+    def _take_slot(self, host: str) -> bool:
+        limit, own = self._max_connections, self._per_host[host]
+        if own >= FEW_CONNECTIONS:
+            limit -= limit // 4
+        if self._connections >= limit:
+            message = "refused a connection from %s, which has %d of the %d open; see `ulimit -n`"
+            logger.warning(message, host, own, self._connections)
+            return False
+        self._connections += 1
+        self._per_host[host] += 1
+        return True
 
-    async def _contain(self, serve: Callable[[], Awaitable[None]]) -> None:
+    async def _contain(self, host: str, serve: Callable[[], Awaitable[None]]) -> None:
         try:
             await serve()
         except OSError as error:
@@ -80,6 +92,9 @@ class Dispatcher:
             logger.exception("closed a connection after an internal error")
         finally:
             self._connections -= 1
+            self._per_host[host] -= 1
+            if not self._per_host[host]:
+                del self._per_host[host]
 
     async def _dispatch(self, connection: socket.socket) -> None:
         with ExitStack() as ownership:
@@ -100,6 +115,11 @@ class Dispatcher:
             await self._serve_request(request)
         else:
             await _refuse(request, self._what_is_served())
+        # The device waits for the peer to close too. Until then the descriptor keeps its slot.
+        pause = _FIRST_CLOSING_PAUSE
+        while connection.fileno() != -1:
+            await trio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_CLOSING_PAUSE)
 
     def _what_is_served(self) -> str:
         served = f"this port serves only {', '.join(self.transports)}"

@@ -38,6 +38,8 @@ class FrameStream:
         self._deliver = deliver
         self._staging = allocate_lazily(STAGING_SIZE)
         self._large_frame: memoryview | None = None
+        self._due_size = 0
+        """Of a large frame that has no buffer yet, so that a paused stream holds none."""
         self._filled = 0
         self._output: deque[Buffer] = deque()
         self._queued = self._sent = 0
@@ -61,6 +63,9 @@ class FrameStream:
         self.pump.wake()
 
     def _receive(self) -> bool:
+        if self._due_size:
+            self._large_frame, self._due_size = self._pool.take(self._due_size), 0
+            self._large_frame[: self._filled] = self._staging[: self._filled]
         room = (self._large_frame or self._staging)[self._filled :]
         try:
             count = self._connection.recv_into(room)
@@ -83,12 +88,12 @@ class FrameStream:
             size = self._measure(staging[start : start + self._header_size])
             if size > end - start:
                 if size >= POOLED_FROM:
-                    self._large_frame = self._pool.take(size)
+                    self._due_size = size
                 break
             self._deliver(memoryview(staging[start : start + size].tobytes()))
             start += size
         self._filled = end - start
-        (self._large_frame or staging)[: self._filled] = staging[start:end]
+        staging[: self._filled] = staging[start:end]
 
     def _transmit(self) -> bool:
         output = self._output

@@ -44,9 +44,9 @@ class WatchedService(Service):
         super().__init__(programs, starts_inline=False)
         self.calls = trio.Semaphore(0)
 
-    async def answer(self, request, host):
+    async def _answer(self, request, host):
         self.calls.release()
-        return await super().answer(request, host)
+        return await super()._answer(request, host)
 
 
 class EchoServer:

@@ -31,7 +31,9 @@ class NfsServer:
         self._visitors: WeakSet[Visitor] = WeakSet()
         self._starts_inline = all(export.tree.starts_inline for export in exports)
         programs = [server.PROGRAM, mount_server.PROGRAM, program_for(clients)]
-        self._service = Service(programs, starts_inline=self._starts_inline)
+        self._service = Service(
+            programs, starts_inline=self._starts_inline, is_welcome=Visitor.is_welcome
+        )
 
     def offer(self, exports: Sequence[Export]) -> None:
         """Serve `exports` instead, on the connections that are open too."""

@@ -47,9 +47,12 @@ class Visitor:
         terms = self._terms.get(handle[:HANDLE_PREFIX_SIZE])
         return terms[1] if terms else None
 
+    def is_welcome(self) -> bool:
+        return self._terms[PREFIX][1] is not None
+
     def check_welcome(self) -> None:
         """A client that may use no export gets no state either."""
-        if not any(grant for _, grant in self._terms.values()):
+        if not self.is_welcome():
             raise self._denial()
 
     def _denial(self) -> OSError:

@@ -27,7 +27,7 @@ from .rdma_wire import (
     ReadSegment,
     Segment,
 )
-from .service import MAX_CALLS, Request, Responder, Service
+from .service import MAX_CALLS, Request, Responder, Service, serve_connection
 from .xdr import UNIT, padding
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,6 @@ class _RdmaResponder(Responder):
     def __init__(
         self, service: Service, nursery: trio.Nursery, asking: rdma.ConnectionRequest, client: Any
     ) -> None:
-        super().__init__(service, nursery, asking.peer_address.host, client)
         device = asking.device
         self._asking = asking
         self._domain = device.create_protection_domain()
@@ -58,13 +57,15 @@ class _RdmaResponder(Responder):
         )
         self._offer = Offer(INLINE_SIZE, INLINE_SIZE, device.capabilities.remote_invalidation)
         self._terms = self._offer.settle(Offer.from_private_data(asking.private_data))
+        super().__init__(service, nursery, asking.peer_address.host, client)
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         memory = allocate_lazily(MAX_CALLS * INLINE_SIZE)
         try:
             for at in range(0, len(memory), INLINE_SIZE):
                 buffer = memory[at : at + INLINE_SIZE]
                 self._queue_pair.post_receive(buffer, context=buffer)
+            self.watch.expect(self)  # its first call
             await self._asking.accept(self._queue_pair, self._offer.to_private_data())
             await self._queue_pair.wait_closed()
             if self._queue_pair.error is not None:
@@ -96,6 +97,7 @@ class _RdmaResponder(Responder):
         if len(self._waiting) >= MAX_CALLS:
             self._abort("it sent more calls than it has credits")
             return
+        self.watch.settle(self)
         self._waiting.append(Request(self, received[at:], _Route(header, NO_CHUNKS, buffer)))
         self.admit()
 
@@ -105,6 +107,7 @@ class _RdmaResponder(Responder):
         if completion.opcode is Opcode.SEND:
             completion.context.finish()
         elif self._queue_pair.state is QueuePairState.CONNECTED:
+            self.watch.settle(completion.context)
             self._execute(completion.context)
 
     def _begin(self, request: Request) -> None:
@@ -144,7 +147,9 @@ class _RdmaResponder(Responder):
                 at += len(piece)
         for index, read in enumerate(reads, 1):
             self._queue_pair.post_read(*read, context=request, signaled=index == len(reads))
-        if not reads:
+        if reads:
+            self.watch.expect(request)
+        else:
             self._execute(request)
 
     def _send(self, request: Request, reply: Message) -> None:
@@ -205,6 +210,7 @@ class _RdmaResponder(Responder):
         out = self._transport_header(request.route.header, Kind.ERROR)
         for word in words:
             WORD.encode(word, out)
+        self.watch.expect(request)
         self._post(request, out, None)
 
     def _post(self, request: Request, out: Message, invalidate: int | None) -> None:
@@ -276,5 +282,4 @@ def _fill(
 
 async def serve_over_rdma(service: Service, asking: rdma.ConnectionRequest, client: Any) -> None:
     """Accept a connection, and serve it until it ends and the calls that it began have run."""
-    async with trio.open_nursery() as nursery:
-        await _RdmaResponder(service, nursery, asking, client).run()
+    await serve_connection(lambda nursery: _RdmaResponder(service, nursery, asking, client))

@@ -2,19 +2,25 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 import trio
 
+from rdma.nurseries import open_background_nursery
+
 from .. import inline
 from ..buffers import BufferPool
 from ..interception import HangUpError, LostReplyError
+from ..stalls import StallWatch
+from .budget import Budget
 from .codec import Message, XdrError
 from .credentials import NOBODY, Credentials
+from .duplicates import MAX_REMEMBERED_CALL_SIZE, Calls, DuplicateCache
 from .messages import (
     ACCEPTED,
     AUTH_NONE,
@@ -46,17 +52,17 @@ MAX_BORROWED = 8 << 20
 """Buffer bytes that a connection's calls hold before further calls wait."""
 MAX_UNSENT = 1 << 20
 """Reply bytes queued on a connection before further calls wait."""
-MAX_REMEMBERED_REPLIES = 4096
-MAX_REMEMBERED_CALL_SIZE = 8 << 10
+_STRANGERS = ""
+"""The host that all unwelcome clients count as, so that together they get one share."""
 
 
 class Request:
     """One call, from its arrival until its reply has left."""
 
-    __slots__ = ("_buffers", "_responder", "client", "message", "route", "unsent", "who")
+    __slots__ = ("_buffers", "client", "held", "message", "responder", "route", "unsent", "who")
 
     def __init__(self, responder: "Responder", message: memoryview, route: Any = None) -> None:
-        self._responder = responder
+        self.responder = responder
         self._buffers: list[memoryview] = []
         self.message = message
         self.route = route
@@ -64,24 +70,31 @@ class Request:
         self.client = responder.client
         """What the service's user knows of the peer."""
         self.who: Credentials = NOBODY
-        self.unsent = 0
+        self.held = self.unsent = 0
 
     def borrow(self, size: int) -> memoryview:
         """A buffer that lasts until the reply has left. It may hold another client's bytes."""
-        return self.adopt(self._responder.pool.take(size))
+        return self.adopt(self.responder.pool.take(size))
 
     def adopt(self, buffer: memoryview) -> memoryview:
         self._buffers.append(buffer)
-        self._responder.borrowed += len(buffer)
+        self.hold(len(buffer))
         return buffer
 
+    def hold(self, size: int) -> None:
+        self.held += size
+        self.responder.charge(size)
+
     def finish(self) -> None:
-        responder = self._responder
+        responder = self.responder
         for buffer in self._buffers:
-            responder.borrowed -= len(buffer)
             responder.pool.give_back(buffer)
+        responder.watch.settle(self)
+        responder.charge(-self.held)
         responder.unsent -= self.unsent
         responder.active -= 1
+        if responder.budget.starved:  # They have waited longer than this connection's next call.
+            responder.budget.feed_starved()
         responder.admit()
 
 
@@ -102,17 +115,19 @@ class Program:
     """The results that stand for a handler's `OSError`."""
 
 
-class _RememberedReply:
-    def __init__(self) -> None:
-        self.ready = trio.Event()
-        self.reply = Message()
-
-
 class Service:
     """Programs, and what their connections share."""
 
-    def __init__(self, programs: Sequence[Program], *, starts_inline: bool) -> None:
+    def __init__(
+        self,
+        programs: Sequence[Program],
+        *,
+        starts_inline: bool,
+        is_welcome: Callable[[Any], bool] = lambda client: True,
+    ) -> None:
         self.pool = BufferPool()
+        self.budget = Budget()
+        self.is_welcome = is_welcome
         self.answer: Answerer = self._answer
         self._starts_inline = starts_inline
         self._table = {
@@ -120,7 +135,7 @@ class Service:
             for program in programs
             for procedure, handler in program.handlers.items()
         }
-        self._remembered: OrderedDict[tuple[str, bytes], _RememberedReply] = OrderedDict()
+        self._duplicates = DuplicateCache()
         self._overwriting: dict[tuple[str, int], trio.Event] = {}
 
     def intercept(self, interceptor: Interceptor | None) -> None:
@@ -150,18 +165,18 @@ class Service:
             return await self._run(request, call, at, *entry)
 
         # A client that lost the reply sends the same bytes again, perhaps on a new connection.
-        key = (host, request.message.tobytes())
-        if (remembered := self._remembered.get(key)) is not None:
+        message = request.message.tobytes()
+        if (remembered := self._duplicates.find(host, message)) is not None:
             await inline.detach()
             await remembered.ready.wait()
             return remembered.reply
-        remembered = self._remembered[key] = _RememberedReply()
-        if len(self._remembered) > MAX_REMEMBERED_REPLIES:
-            self._remembered.popitem(last=False)
+        if not self.is_welcome(request.client):
+            return await self._run(request, call, at, *entry)
+        remembered = self._duplicates.add(host, message, request.responder.remembered)
         try:
             remembered.reply = await self._run(request, call, at, *entry)
         except trio.Cancelled:
-            self._remembered.pop(key, None)
+            self._duplicates.forget(remembered)
             remembered.reply = _failure(call, Acceptance.SYSTEM_ERROR)
             raise
         finally:
@@ -240,7 +255,17 @@ class Responder(ABC):
         self._admitting = False
         self.client = client
         self.pool = service.pool
+        self.budget = service.budget
+        self._share = self.budget.join(host if service.is_welcome(client) else _STRANGERS)
+        self.remembered = Calls()
+        self.watch = StallWatch()
         self.active = self.borrowed = self.unsent = 0
+        self._reserved = 0
+        """Memory set aside for the next call, which may therefore start."""
+
+    @abstractmethod
+    async def _run(self) -> None:
+        """Return once the connection has closed."""
 
     @abstractmethod
     def _begin(self, request: Request) -> None:
@@ -256,22 +281,57 @@ class Responder(ABC):
     def _send_nothing(self, request: Request) -> None:
         request.finish()
 
+    async def run(self) -> None:
+        async with open_background_nursery() as nursery:
+            nursery.start_soon(self._close_if_stalled)
+            await self._run()
+
+    async def _close_if_stalled(self) -> None:
+        self._abort(await self.watch.wait_for_stall(self._share.is_contended))
+
+    def leave(self) -> None:
+        """The connection has closed, and none of its calls is running."""
+        self._waiting.clear()
+        self._share.charge(-self.borrowed - self._reserved)
+        self.budget.leave(self._share, self.admit)
+
+    def charge(self, size: int) -> None:
+        self.borrowed += size
+        self._share.charge(size)
+
+    def _reserve(self, size: int) -> None:
+        self._share.charge(size - self._reserved)
+        self._reserved = size
+
+    def _has_room(self) -> bool:
+        """For another call. If there is none, `admit` is called when there may be."""
+        if self.active:
+            return (
+                self.active < MAX_CALLS
+                and self.borrowed < MAX_BORROWED
+                and self.unsent < MAX_UNSENT
+                and not self._share.is_crowded()
+            )
+        if self._share.is_exhausted():
+            self._share.wait_turn(self.admit)
+            return False
+        return True
+
     def admit(self) -> None:
         if self._admitting:
             return
         self._admitting = True
-        while (
-            self._waiting
-            and self.active < MAX_CALLS
-            and self.borrowed < MAX_BORROWED
-            and self.unsent < MAX_UNSENT
-        ):
+        while self._waiting and (self._reserved or self._has_room()):
+            if self._reserved:
+                self._reserve(0)
             self.active += 1
             try:
                 self._begin(self._waiting.popleft())
             except Exception:
                 self._abort_after_bug()
         self._admitting = False
+        if self.budget.starved:
+            self.budget.feed_starved()
 
     def _abort(self, reason: object) -> None:
         log.warning("closing the connection from %s: %s", self._host, reason)
@@ -303,4 +363,15 @@ class Responder(ABC):
             return
         request.unsent = len(reply) + len(reply.payload)
         self.unsent += request.unsent
+        if request.unsent > request.held:
+            request.hold(request.unsent - request.held)
+        self.watch.expect(request)
         self._send(request, reply)
+
+
+async def serve_connection(make_responder: Callable[[trio.Nursery], Responder]) -> None:
+    with ExitStack() as afterwards:
+        async with trio.open_nursery() as nursery:
+            responder = make_responder(nursery)
+            afterwards.callback(responder.leave)
+            await responder.run()

@@ -8,22 +8,30 @@ import trio
 
 from rdma.sockets import connect_to_host
 
-from ..buffers import BufferPool
+from ..buffers import POOLED_FROM, BufferPool
 from ..framing import FrameStream, protocol_error
 from ..reconnecting import Link
 from .client import Call
 from .codec import WORD, Message, XdrError
 from .messages import MAX_MESSAGE, PREAMBLE, REPLY
-from .service import MAX_CALLS, Request, Responder, Service
+from .service import Request, Responder, Service, serve_connection
 from .xdr import UNIT
 
 LAST_FRAGMENT = 1 << 31
+_SHORTEST_CALL = 10 * UNIT
 
 
 class RecordStream:
+    """`announce` hears of each fragment's header, and of the record's length so far."""
+
     def __init__(
-        self, connection: socket.socket, pool: BufferPool, deliver: Callable[[memoryview], None]
+        self,
+        connection: socket.socket,
+        pool: BufferPool,
+        deliver: Callable[[memoryview], None],
+        announce: Callable[[int], None] | None = None,
     ) -> None:
+        self._announce = announce
         self._pool = pool
         self._deliver = deliver
         self._fragments = bytearray()
@@ -40,6 +48,8 @@ class RecordStream:
         self._last, size = mark >= LAST_FRAGMENT, mark % LAST_FRAGMENT
         if len(self._fragments) + size > MAX_MESSAGE:
             raise protocol_error(f"it is not ONC RPC, or a record is over {MAX_MESSAGE} bytes")
+        if self._announce is not None:
+            self._announce(len(self._fragments) + UNIT + size)
         return UNIT + size
 
     def _take_fragment(self, frame: memoryview) -> None:
@@ -92,32 +102,56 @@ class _TcpResponder(Responder):
         client: Any,
         connection: socket.socket,
     ) -> None:
-        super().__init__(service, nursery, host, client)
-        self._records = RecordStream(connection, self.pool, self._take_call)
+        self._records = RecordStream(connection, service.pool, self._take_call, self._expect_call)
         self._pump = self._records.frames.pump
         self._open = True
+        self._record = object()
+        """Stands for the call that is arriving, or will next."""
+        self._is_arriving, self._is_large = True, False
+        super().__init__(service, nursery, host, client)
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
+        self.watch.expect(self._record)
         try:
             await self._records.frames.run()
         except ConnectionError:
             pass
         except OSError as error:
             self._abort(error.strerror)
-        self._waiting.clear()
+        finally:
+            self._open = False
+            self._waiting.clear()
+
+    def _expect_call(self, size: int) -> None:
+        self._is_arriving, self._is_large = True, size >= POOLED_FROM
+        self._pace_input()
 
     def _take_call(self, record: memoryview) -> None:
+        if len(record) < _SHORTEST_CALL:
+            raise protocol_error("it is not ONC RPC (a record is too short for a call)")
+        self.watch.settle(self._record)
+        self._record, self._is_arriving, self._is_large = object(), False, False
         if self._open:
             self._waiting.append(Request(self, record))
             self.admit()
 
     def admit(self) -> None:
         super().admit()
-        # TCP has no credits, so calls that cannot start stay in the socket.
-        if self._waiting or self.active >= MAX_CALLS:
+        self._pace_input()
+
+    def _pace_input(self) -> None:
+        """TCP has no credits, so calls that cannot start stay in the socket."""
+        if not self._open:
+            return
+        if self._is_large and not (self._reserved or self._waiting) and self._has_room():
+            self._reserve(MAX_MESSAGE)
+        if self._waiting or (self._is_large and not self._reserved):
             self._pump.pause()
+            self.watch.settle(self._record)
         else:
             self._pump.resume()
+            if self._is_arriving:
+                self.watch.expect(self._record)
 
     def _begin(self, request: Request) -> None:
         request.adopt(request.message)
@@ -135,5 +169,4 @@ async def serve_over_tcp(
     service: Service, connection: socket.socket, host: str, client: Any
 ) -> None:
     """Serve a connection until it ends and the calls that it began have run."""
-    async with trio.open_nursery() as nursery:
-        await _TcpResponder(service, nursery, host, client, connection).run()
+    await serve_connection(lambda tasks: _TcpResponder(service, tasks, host, client, connection))

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import trio
 
 import rdma
+from rdma.nurseries import open_background_nursery
 from rdma.sockets import close_socket
 
 from ...iser import target as iser  # by module, as it imports this package
@@ -118,7 +119,11 @@ class IscsiServer:
                 except OSError as error:
                     await login.refuse(LoginStatus.INITIATOR_ERROR, error.strerror)
                 if connection.tsih:
-                    await self.sessions[connection.tsih].keep_alive()
+                    session = self.sessions[connection.tsih]
+                    async with open_background_nursery() as watchers:
+                        if session.tasks:
+                            watchers.start_soon(session.tasks.close_if_stalled)
+                        await session.keep_alive()
                     mover.abort("it has gone silent")
                 else:
                     mover.abort(f"it did not log in within {LOGIN_TIME:g} seconds")

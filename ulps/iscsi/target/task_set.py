@@ -13,6 +13,7 @@ from ...buffers import BufferPool
 from ...interception import HangUpError, LostReplyError
 from ...scsi.device import MAX_TRANSFER, Nexus, Outcome
 from ...scsi.status import Reason, SenseKey, Status
+from ...stalls import StallWatch
 from ..negotiation import Parameters
 from ..pdus import NO_TAG, DataOut, Opcode, ScsiCommand, ScsiResponse
 from .datamover import Datamover, log
@@ -82,11 +83,16 @@ class TaskSet:
         self._pool = memory.pool
         self._nursery = nursery
         self._waiting: deque[Task] = deque()
+        self._watch = StallWatch()
         self._started = self._barriers = self._held = self._unsent = self._unsolicited = 0
         self._admitting = self._closed = False
 
     def intercept(self, interceptor: Interceptor | None) -> None:
         self._run = self.nexus.execute if interceptor is None else partial(interceptor, self.nexus)
+
+    async def close_if_stalled(self) -> None:
+        """An initiator may answer pings, yet withhold a write's data or leave replies unread."""
+        self._mover.abort(await self._watch.wait_for_stall(lambda: bool(self._memory.starved)))
 
     def create(self, command: ScsiCommand, data: memoryview, route: Any) -> Task:
         """From now on the task takes unsolicited data. It runs once `enqueue` has had it."""
@@ -105,6 +111,7 @@ class TaskSet:
         more_follows = not task.command.final and len(data) < limit
         if more_follows and not terms.initial_r2t:
             task.expect_burst(NO_TAG, limit)
+            self._watch.expect(task)
         if (data and not terms.immediate_data) or (more_follows and terms.initial_r2t):
             task.failure = UNEXPECTED_DATA
         elif len(data) > limit:
@@ -146,6 +153,7 @@ class TaskSet:
             if task.started:
                 self._advance(task)
             else:
+                self._watch.settle(task)
                 self._admit()
         return True
 
@@ -195,8 +203,10 @@ class TaskSet:
         elif task.filled < task.length:
             if len(task.data) < task.length:
                 task.make_room(self._pool.take(task.length), self._pool.give_back)
+            self._watch.expect(task)
             self._mover.fetch(task, partial(self._advance, task))
         else:
+            self._watch.settle(task)
             inline.start(self._nursery, self._execute(task))
 
     async def _execute(self, task: Task) -> None:
@@ -260,6 +270,7 @@ class TaskSet:
         task.unsent = len(data)
         self._unsent += task.unsent
         sense = sense and len(sense).to_bytes(2) + sense
+        self._watch.expect(task)
         mover.respond(task, response, data, sense, partial(self._release, task))
         if self._waiting:
             self._admit()
@@ -277,6 +288,7 @@ class TaskSet:
             task.on_end.set()
 
     def _release(self, task: Task) -> None:
+        self._watch.settle(task)
         for buffer in task.buffers:
             self._pool.give_back(buffer)
         self._held -= task.charge

@@ -10,6 +10,7 @@ from ....rpc.xdr import U32, U64, Bool, Converted, Union, Void
 from .basics import SECOND, Bitmap, DeviceNumber, FileHandle, Packed, Text, Time
 
 SERVER_TIME, CLIENT_TIME = 0, 1
+USES_BEFORE_COMPILING = 64
 
 _NANOSECONDS = Converted(
     Time,
@@ -89,12 +90,44 @@ def named_by(mask: int) -> tuple[Attribute, ...]:
     return tuple(attribute for attribute in Attribute if mask & attribute.bit)
 
 
-@functools.lru_cache(maxsize=256)
-def _codec(mask: int) -> Codec[Sequence[Any]]:
-    if mask & ~KNOWN:
-        raise XdrError("an attribute is unknown, and so is its length")
-    parts = [attribute.declaration for attribute in named_by(mask)]
+def _codec_of(*attributes: Attribute) -> Codec[Sequence[Any]]:
+    parts = [attribute.declaration for attribute in attributes]
     return Codec(Converted(*parts, combine=lambda *values: values, split=tuple))
+
+
+_SINGLE = {attribute: _codec_of(attribute) for attribute in Attribute}
+
+
+class _MaskCodec:
+    """A peer chooses the mask, so one gets a codec of its own only when that has paid off."""
+
+    def __init__(self, mask: int) -> None:
+        if mask & ~KNOWN:
+            raise XdrError("an attribute is unknown, and so is its length")
+        self._attributes = named_by(mask)
+        self._uses = 0
+
+    def _count_use(self) -> None:
+        self._uses += 1
+        if self._uses == USES_BEFORE_COMPILING:
+            whole = _codec_of(*self._attributes)
+            vars(self).update(to_bytes=whole.to_bytes, decode=whole.decode)
+
+    def to_bytes(self, values: Sequence[Any]) -> bytes:
+        self._count_use()
+        pairs = zip(self._attributes, values, strict=True)
+        return b"".join([_SINGLE[attribute].to_bytes((value,)) for attribute, value in pairs])
+
+    def decode(self, view: memoryview) -> tuple[Sequence[Any], int]:
+        self._count_use()
+        values, at = [], 0
+        for attribute in self._attributes:
+            (value,), at = _SINGLE[attribute].decode(view, at)
+            values.append(value)
+        return tuple(values), at
+
+
+_codec = functools.lru_cache(maxsize=256)(_MaskCodec)
 
 
 def pack(mask: int, values: Sequence[Any]) -> Packed:
