@@ -76,6 +76,7 @@ class Handles:
         self._prefix = (_VERSION + self._sign(b"export " + path))[:HANDLE_PREFIX_SIZE]
         self._fsid = int.from_bytes(self._prefix)
         self._root_fsid = _fsid_of(root)
+        self._root_tag = _tag_of(self._root_fsid)
         self._filesystems: dict[int, Filesystem] = {}
         self.revisions = Revisions()
 
@@ -92,9 +93,8 @@ class Handles:
         filesystem = self._filesystems.get(status.st_dev)
         if filesystem is None:
             fsid, magic = _fsid_of(descriptor), linux.filesystem_magic(descriptor)
-            tag = int.from_bytes(blake2b(b"%d" % fsid, digest_size=4).digest())
             filesystem = self._filesystems[status.st_dev] = Filesystem(
-                tag=0 if fsid == self._root_fsid else tag,
+                tag=0 if fsid == self._root_fsid else _tag_of(fsid),
                 in_memory=magic in (Magic.TMPFS, Magic.RAMFS),
                 overlay=magic == Magic.OVERLAY,
                 stable_offsets=magic in (Magic.EXT4, Magic.XFS, Magic.BTRFS),
@@ -110,6 +110,13 @@ class Handles:
         digest = blake2b(generation, digest_size=8).digest()
         body = _BODY.pack(self._prefix, filesystem.tag, inode, digest)
         return body + self._sign(body)
+
+    def identity(self, handle: Handle) -> bytes:
+        """The part of a handle that does not depend on the export."""
+        if len(handle) != _BODY.size + _SIGNATURE_SIZE:
+            return handle
+        _, tag, inode, generation = _BODY.unpack_from(handle)
+        return _BODY.pack(b"", tag or self._root_tag, inode, generation)
 
     def check(self, handle: Handle) -> None:
         if len(handle) != _BODY.size + _SIGNATURE_SIZE or not handle.startswith(_VERSION):
@@ -145,6 +152,10 @@ class Handles:
 def inode_of(handle: Handle) -> int:
     inode: int = _BODY.unpack_from(handle)[2]
     return inode
+
+
+def _tag_of(fsid: int) -> int:
+    return int.from_bytes(blake2b(b"%d" % fsid, digest_size=4).digest())
 
 
 def _fsid_of(descriptor: int) -> int:

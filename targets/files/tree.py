@@ -189,6 +189,9 @@ class DirectoryTree(FileTree):
             message = f"cannot flush written data: {failure.strerror}; check the export's disk"
             raise OSError(failure.errno, message)
 
+    def identity(self, handle: Handle) -> bytes:
+        return self._resolver.handles.identity(handle)
+
     async def getattr(self, handle: Handle) -> Attributes:
         return await self._run(self._inspecting, self._metadata.getattr, handle)
 

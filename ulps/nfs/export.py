@@ -44,6 +44,10 @@ class FileTree(ABC):
     """True promises that the methods follow the rule of `ulps.inline`."""
     has_xattrs = False
 
+    def identity(self, handle: Handle) -> bytes:
+        """The same for a file in every tree that holds it, so that one lock binds them all."""
+        return handle
+
     @abstractmethod
     async def getattr(self, handle: Handle) -> Attributes: ...
 

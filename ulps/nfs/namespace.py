@@ -59,6 +59,15 @@ class Namespace(FileTree):
             tree.root: _number(path) for path, tree in self._trees.items() if path
         }
         """For the root of each export, the ID of the directory that it seems mounted on."""
+        self._inner_marks: dict[bytes, int] = {}
+        for path, tree in self._trees.items():
+            if (outer := self._tree_above(path)) is not None:
+                prefix, mark = outer.root[:HANDLE_PREFIX_SIZE], _number([*path, tree.root])
+                self._inner_marks[prefix] = self._inner_marks.get(prefix, 0) ^ mark
+
+    def revision_of(self, directory: Handle) -> int:
+        """To add to its own, as it may list other names once the exports inside its tree change."""
+        return self._inner_marks.get(directory[:HANDLE_PREFIX_SIZE], 0)
 
     def _tree_above(self, path: Path) -> FileTree | None:
         above = (path[:depth] for depth in reversed(range(len(path))))

@@ -154,3 +154,17 @@ def test_the_limits_are_documented():
     for name, value in vars(limits).items():
         if name.startswith("MAX_"):
             assert f" {value:,} " in manual, name
+
+
+async def test_opens_of_removed_files_do_not_pile_up(speaker, export, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STATES", 6)
+    at_kept, kept = await speaker.open(b"file")
+    for _ in range(8):
+        at, opened = await speaker.open(b"new", create=CREATING)
+        await speaker.ok(ROOT, (ops.REMOVE, b"new"))
+        # Linux closes in this way, and then forgets the open.
+        assert await speaker.status(at, (ops.GETATTR, 8), (ops.CLOSE, (0, opened))) == Status.STALE
+        assert await speaker.status(at, (ops.READ, (opened, 0, 1))) == Status.STALE
+    await speaker.ok(at_kept, (ops.CLOSE, (0, kept)))
+    await speaker.alone((ops.DESTROY_SESSION, speaker.session))
+    await speaker.alone((ops.DESTROY_CLIENTID, speaker.client_id))

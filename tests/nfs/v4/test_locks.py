@@ -135,3 +135,15 @@ async def test_a_lapsed_client_keeps_what_nobody_asked_for(bench, mock_clock):
     await (await bench.client(holder.name, reclaiming=True)).ok(
         at, opening((Claim.PREVIOUS, Delegation.NONE)), locking(CURRENT, reclaim=True)
     )
+
+
+async def test_a_lock_belongs_to_the_open_that_it_was_last_taken_through(speaker):
+    at, first = await speaker.open(b"file", READING, owner=b"first")
+    _, second = await speaker.open(b"file", owner=b"second")
+    shared = await speaker.ok(at, locking(first, 0, 30, READ))
+    await speaker.ok(at, locking(second, 10, 10), unlocking(CURRENT, 0, 5))
+    assert await speaker.status(at, asking(0, 5)) == Status.OK
+    assert await speaker.ok((ops.TEST_STATEID, [shared])) == [Status.OLD_STATEID]
+    await speaker.ok(at, (ops.CLOSE, (0, first)))
+    statuses = [await speaker.status(at, asking(offset, 1, READ)) for offset in (9, 10, 19, 20)]
+    assert statuses == [Status.OK, Status.DENIED, Status.DENIED, Status.OK]

@@ -10,14 +10,15 @@ from ulps.nfs.export import Export, Grant
 from ulps.nfs.model import FileType
 from ulps.nfs.server import open_nfs_server
 from ulps.nfs.v4.wire import operations as ops
-from ulps.nfs.v4.wire.basics import ANONYMOUS
+from ulps.nfs.v4.wire.basics import ANONYMOUS, CURRENT
+from ulps.nfs.v4.wire.state import BOTH, READING, WRITING, Claim, LockType
 from ulps.targets.addresses import resolve_listening
 from ulps.targets.dispatching import Handlers
 from ulps.targets.files.tree import open_directory
 from ulps.targets.listening import open_listeners
 
-from .asking import ask, entries, listing, setting
-from .speaking import NO_ATTRIBUTES, connect, walk
+from .asking import ask, entries, listing, reading, setting, writing
+from .speaking import NO_ATTRIBUTES, connect, locking, opening, walk
 
 ROOT = walk()
 
@@ -127,3 +128,46 @@ async def test_a_reload_shows_at_once(exports):
         assert await ask(speaker, ROOT, "change") != changes[0]
         assert await ask(speaker, [(ops.PUTFH, kept)], "change") == changes[1]
         assert await speaker.status((ops.PUTFH, old), listing()) == Status.STALE
+
+
+async def test_a_reload_changes_the_directory_that_an_export_lies_in(exports):
+    async with speaking_to(exports(b"/")) as speaker:
+        seen = {await ask(speaker, ROOT, "change")}
+        for inner in (b"/x", b"/y"):
+            speaker.server.offer(exports(b"/", inner))
+            seen.add(await ask(speaker, ROOT, "change"))
+        assert len(seen) == 3
+        removal = await speaker.ok(*ROOT, (ops.REMOVE, b"0"))
+        assert removal.before in seen
+        assert removal.after == await ask(speaker, ROOT, "change")
+
+
+async def test_locks_and_shares_bind_every_export_of_a_file(bench, exports, tmp_path):
+    inner = put(tmp_path / "0" / "sub" / "file").parent
+    part, _ = await bench.hold(open_directory(inner, bench.state_dir))
+    [outer] = exports(b"/whole")
+    offered = [outer, Export(b"/part", part, outer.grant)]
+    async with speaking_to(offered) as speaker:
+        one, other = walk(b"whole", b"sub"), walk(b"part")
+        await speaker.ok(*one, opening(b"file", BOTH, READING), locking(CURRENT))
+        assert await speaker.status(*other, opening(b"file", READING)) == Status.SHARE_DENIED
+        assert await speaker.status(*walk(b"part", b"file"), reading(0, 1)) == Status.LOCKED
+        rival = locking(CURRENT, owner=b"rival")
+        assert await speaker.status(*other, opening(b"file", WRITING), rival) == Status.DENIED
+        await speaker.ok(*walk(b"whole"), opening(b"0"), rival)
+
+
+@pytest.mark.parametrize("status", [Status.STALE, Status.ACCES])
+async def test_a_client_that_loses_an_export_can_only_let_go(exports, status):
+    async with speaking_to(exports(b"/a", b"/b")) as speaker:
+        at = ops.PUTFH, await speaker.handle(b"b", b"1")
+        opened = (await speaker.ok(at, opening((Claim.HANDLE, None)))).state
+        held = await speaker.ok(at, locking(opened))
+        gone = exports(b"/a") if status == Status.STALE else exports(b"/a", b"/b", denied=[b"/b"])
+        speaker.server.offer(gone)
+        for step in (reading(0, 1, held), writing(b"x", state=held), locking(opened), ops.LOOKUPP):
+            assert await speaker.status(at, step) == status
+        await speaker.ok(
+            at, (ops.LOCKU, (LockType.WRITE, 0, held, 0, 10)), (ops.CLOSE, (0, opened))
+        )
+        assert await speaker.status(at) == status

@@ -208,3 +208,26 @@ async def test_an_unusable_lease_time_is_refused(export, seconds):
     with pytest.raises(OSError, match="give 1 to 3600 seconds") as caught:
         await serve_directory(export, listen="127.0.0.1:0", lease_time=seconds)
     assert caught.value.errno == errno.EINVAL
+
+
+async def test_a_restarted_client_keeps_its_locks_until_its_old_writes_end(export):
+    class Slow(Wrapper):
+        began, may_end = trio.Event(), trio.Event()
+
+        async def write(self, *arguments):
+            self.began.set()
+            await self.may_end.wait()
+            return await self.tree.write(*arguments)
+
+    async with serving(Slow, export, "tcp") as tree, connect(address_of(tree.url)) as speaker:
+        at, opened = await (await speaker.begin()).open(b"file")
+        held = await speaker.ok(at, locking(opened))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(speaker.ok, at, (ops.WRITE, (held, 0, 0, b"old")))
+            await tree.began.wait()
+            known = await speaker.alone(speaker.introduction(b"rebooted"))
+            speaker.client_id = known.client_id
+            early = await speaker.send(speaker.creation(known.sequence))
+            tree.may_end.set()
+        assert early.status == Status.JUKEBOX
+        await speaker.alone(speaker.creation(known.sequence))

@@ -17,6 +17,7 @@ from ...model import (
     NOW,
     Attributes,
     Change,
+    FileType,
     Handle,
     NewAttributes,
     NewTime,
@@ -49,6 +50,12 @@ def _change_attribute(ctime_ns: int, revision: int) -> int:
     return ctime_ns + revision & 0xFFFFFFFFFFFFFFFF
 
 
+def _covering(compound: Compound, handle: Handle, file: Attributes | None) -> int:
+    if file is None or file.type is not FileType.DIRECTORY:
+        return 0
+    return compound.visitor.namespace.revision_of(handle)
+
+
 def _always(value: object) -> Callable[[_Subject], object]:
     return lambda _: value
 
@@ -65,7 +72,9 @@ _GETTERS: dict[Attribute, Callable[[_Subject], Any]] = {
     Attribute.SUPPORTED_ATTRS: lambda it: SUPPORTED[it.compound.minor],
     Attribute.TYPE: attrgetter("file.type"),
     Attribute.FH_EXPIRE_TYPE: _always(_PERSISTENT),
-    Attribute.CHANGE: lambda it: _change_attribute(it.file.ctime_ns, it.file.revision),
+    Attribute.CHANGE: lambda it: _change_attribute(
+        it.file.ctime_ns, it.file.revision + _covering(it.compound, it.handle, it.file)
+    ),
     Attribute.SIZE: attrgetter("file.size"),
     Attribute.LINK_SUPPORT: _always(True),
     Attribute.SYMLINK_SUPPORT: _always(True),
@@ -142,10 +151,11 @@ async def describe(
     return pack(plan.mask, [get(it) for get in plan.getters])
 
 
-def change_info(change: Change) -> ChangeInfo:
+def change_info(compound: Compound, change: Change) -> ChangeInfo:
     """Never atomic, as other programs may change the file between the two looks at it."""
+    covering = _covering(compound, compound.handle, change.after)
     before, after = (
-        _change_attribute(each.ctime_ns, each.revision) if each else 0 for each in change
+        _change_attribute(each.ctime_ns, each.revision + covering) if each else 0 for each in change
     )
     return ChangeInfo(False, before, after)
 

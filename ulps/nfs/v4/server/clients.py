@@ -30,8 +30,12 @@ class Client:
         self.last_creation: CreateSessionResults | None = None
         self.sessions: set[Session] = set()
         self.states: dict[bytes, Open | Locker] = {}
+        self.has_stale_opens = False
         self.ranges = 0
         self.stake = self.recorded = Stake.NONE
+
+    def requests_running(self) -> int:
+        return sum(slot.busy for session in self.sessions for slot in session.slots)
 
 
 class Clients:
@@ -149,7 +153,7 @@ class Clients:
         return client.renewed + (limits.COURTESY if client.lapsed else self.lease)
 
     async def _time_out(self, client: Client) -> None:
-        if any(slot.busy for session in client.sessions for slot in session.slots):
+        if client.requests_running():
             client.renewed = trio.current_time()
         elif client.lapsed or not client.states:
             self.discard(client)

@@ -59,6 +59,10 @@ class Compound:
         """The tree of the current file, and whom the caller counts as there."""
         return self.visitor.enter(self.handle, self.request.who, to_change=to_change)
 
+    def identity(self, handle: Handle) -> bytes:
+        """What opens and locks are filed under, as a file has a handle in each export."""
+        return self.visitor.enter(handle, self.request.who)[0].identity(handle)
+
 
 Handler: TypeAlias = Callable[[Compound, A], Awaitable[R]]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import Status, error_for
 from ...model import Handle
-from ..ranges import Range
+from ..ranges import Range, locked, unlocked
 from ..wire.basics import StateId
 from . import limits
 
@@ -30,10 +30,13 @@ class Holding:
 
 
 class Open(Holding):
-    __slots__ = ("access", "deny", "lockers")
+    __slots__ = ("access", "deny", "file", "lockers", "seems_gone")
 
-    def __init__(self, client: "Client", handle: Handle, owner: bytes) -> None:
+    def __init__(self, client: "Client", file: bytes, handle: Handle, owner: bytes) -> None:
         super().__init__(client, handle, owner)
+        self.file = file
+        """Its `FileTree.identity`."""
+        self.seems_gone = False
         self.access = self.deny = 0
         self.lockers: dict[bytes, Locker] = {}
 
@@ -50,12 +53,32 @@ class Locker(Holding):
 class Holdings:
     def __init__(self, evict: Callable[["Client"], None], evict_any: Callable[[], None]) -> None:
         self._evict, self._evict_any = evict, evict_any
-        self._opens: dict[Handle, dict[tuple[Client, bytes], Open]] = {}
+        self._opens: dict[bytes, dict[tuple[Client, Handle, bytes], Open]] = {}
         self._total = 0
         self.denying: set[Open] = set()
 
-    def find_open(self, client: "Client", handle: Handle, owner: bytes) -> Open | None:
-        return self._opens.get(handle, {}).get((client, owner))
+    def find_open(self, client: "Client", file: bytes, handle: Handle, owner: bytes) -> Open | None:
+        return self._opens.get(file, {}).get((client, handle, owner))
+
+    def note_stale(self, client: "Client", handle: Handle) -> None:
+        """Linux puts a GETATTR before its CLOSE, and if the file has gone, never closes it."""
+        for holding in client.states.values():
+            if holding.handle == handle and isinstance(holding, Open):
+                holding.seems_gone = client.has_stale_opens = True
+
+    def drop_stale(self, client: "Client") -> None:
+        client.has_stale_opens = False
+        for opened in [each for each in client.states.values() if isinstance(each, Open)]:
+            if opened.seems_gone and not any(each.ranges for each in opened.lockers.values()):
+                self.remove(opened)
+
+    def tidy(self, client: "Client") -> None:
+        """No sooner than need be, as a client that still uses such an open should hear STALE."""
+        if client.has_stale_opens and (
+            2 * len(client.states) >= limits.MAX_STATES
+            or 2 * self._total >= limits.MAX_TOTAL_STATES
+        ):
+            self.drop_stale(client)
 
     def check_room(self, client: "Client") -> None:
         if len(client.states) >= limits.MAX_STATES or self._is_full():
@@ -66,10 +89,10 @@ class Holdings:
             self._evict_any()
         return self._total >= limits.MAX_TOTAL_STATES
 
-    def add_open(self, client: "Client", handle: Handle, owner: bytes) -> Open:
-        new = Open(client, handle, owner)
+    def add_open(self, client: "Client", file: bytes, handle: Handle, owner: bytes) -> Open:
+        new = Open(client, file, handle, owner)
         self._add(new)
-        self._opens.setdefault(handle, {})[client, owner] = new
+        self._opens.setdefault(file, {})[client, handle, owner] = new
         return new
 
     def add_locker(self, opened: Open, owner: bytes) -> Locker:
@@ -87,26 +110,48 @@ class Holdings:
         opened.access, opened.deny = access, deny
         (self.denying.add if deny else self.denying.discard)(opened)
 
-    def set_ranges(self, locker: Locker, ranges: list[Range]) -> None:
-        client, growth = locker.client, len(ranges) - len(locker.ranges)
+    def lock(self, locker: Locker, wanted: Range) -> None:
+        changes = self._elsewhere(locker, wanted.start, wanted.end)
+        self._set_ranges(locker, changes | {locker: locked(locker.ranges, wanted)})
+
+    def unlock(self, locker: Locker, start: int, end: int) -> None:
+        changes = self._elsewhere(locker, start, end)
+        self._set_ranges(locker, changes | {locker: unlocked(locker.ranges, start, end)})
+
+    def _elsewhere(self, locker: Locker, start: int, end: int) -> dict[Locker, list[Range]]:
+        """An owner's request replaces what it had through other opens too (section 9.5)."""
+        return {
+            other: unlocked(other.ranges, start, end)
+            for other in self.lockers_of(locker.opened.file)
+            if other is not locker
+            and (other.client, other.handle, other.owner)
+            == (locker.client, locker.handle, locker.owner)
+        }
+
+    def _set_ranges(self, asker: Locker, changes: dict[Locker, list[Range]]) -> None:
+        client = asker.client
+        growth = sum(len(ranges) - len(locker.ranges) for locker, ranges in changes.items())
         if growth > 0 and (client.ranges >= limits.MAX_RANGES or self._is_full()):
             raise _full(client)
-        locker.ranges = ranges
+        for locker, ranges in changes.items():
+            if locker is not asker and ranges != locker.ranges:
+                locker.advance()
+            locker.ranges = ranges
         client.ranges += growth
         self._total += growth
 
     def remove(self, holding: Open | Locker) -> None:
         if isinstance(holding, Locker):
-            self.set_ranges(holding, [])
+            self._set_ranges(holding, {holding: []})
             del holding.opened.lockers[holding.owner]
         else:
             for locker in list(holding.lockers.values()):
                 self.remove(locker)
             self.denying.discard(holding)
-            opens = self._opens[holding.handle]
-            del opens[holding.client, holding.owner]
+            opens = self._opens[holding.file]
+            del opens[holding.client, holding.handle, holding.owner]
             if not opens:
-                del self._opens[holding.handle]
+                del self._opens[holding.file]
         del holding.client.states[holding.id.other]
         self._total -= 1
 
@@ -115,30 +160,28 @@ class Holdings:
             if isinstance(holding, Open):
                 self.remove(holding)
 
-    def shares_conflict(
-        self, handle: Handle, access: int, deny: int, own: Open | None = None
-    ) -> bool:
+    def shares_conflict(self, file: bytes, access: int, deny: int, own: Open | None = None) -> bool:
         if not deny and not self.denying:
             return False
         return any(
             other is not own
             and (other.deny & access or other.access & deny)
             and self._stands(other)
-            for other in list(self._opens.get(handle, {}).values())
+            for other in list(self._opens.get(file, {}).values())
         )
 
     def lock_conflict(
-        self, handle: Handle, wanted: Range, client: "Client", owner: bytes
+        self, file: bytes, wanted: Range, client: "Client", owner: bytes
     ) -> tuple[Locker, Range] | None:
-        for locker in list(self.lockers_of(handle)):
+        for locker in list(self.lockers_of(file)):
             if locker.client is not client or locker.owner != owner:
                 held = next(filter(wanted.excludes, locker.ranges), None)
                 if held and self._stands(locker):
                     return locker, held
         return None
 
-    def lockers_of(self, handle: Handle) -> Iterator[Locker]:
-        for opened in self._opens.get(handle, {}).values():
+    def lockers_of(self, file: bytes) -> Iterator[Locker]:
+        for opened in self._opens.get(file, {}).values():
             yield from opened.lockers.values()
 
     def _stands(self, holding: Holding) -> bool:

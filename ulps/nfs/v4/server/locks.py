@@ -1,7 +1,7 @@
 """LOCK, LOCKT and LOCKU. Locks are advisory, and bind only this server's version 4 clients."""
 
 from ...errors import Status, error_for
-from ..ranges import END, Range, locked, unlocked
+from ..ranges import END, Range
 from ..wire import operations as ops
 from ..wire import state as wire
 from ..wire.basics import TO_THE_END, Owner, StateId
@@ -22,7 +22,8 @@ def _range(kind: LockType, offset: int, length: int) -> Range:
 
 def _check_free(compound: Compound, wanted: Range, owner: bytes, *, reclaim: bool = False) -> None:
     holdings = compound.clients.holdings
-    if conflict := holdings.lock_conflict(compound.handle, wanted, compound.client, owner):
+    file = compound.identity(compound.handle)
+    if conflict := holdings.lock_conflict(file, wanted, compound.client, owner):
         if reclaim:
             raise error_for(Status.RECLAIM_CONFLICT)
         locker, held = conflict
@@ -38,25 +39,22 @@ async def _lock(compound: Compound, call: wire.LockArguments) -> StateId:
     compound.enter()
     client, holdings, handle = compound.client, compound.clients.holdings, compound.handle
     wanted, who = _range(call.type, call.offset, call.length), call.locker[1]
-    locker: Open | Locker | None
     if isinstance(who, wire.NewLocker):
         opened, owner = find_state(compound, who.open_state, handle), who.owner.name
-        owned = (each for each in holdings.lockers_of(handle) if each.client is client)
-        locker = next((each for each in owned if each.owner == owner), None)
     else:
-        locker = find_state(compound, who.state, handle)
-        if not isinstance(locker, Locker):
+        known = find_state(compound, who.state, handle)
+        if not isinstance(known, Locker):
             raise error_for(Status.BAD_STATEID)
-        opened, owner = locker.opened, locker.owner
+        opened, owner = known.opened, known.owner
     if not isinstance(opened, Open):
         raise error_for(Status.BAD_STATEID)
     if not opened.access & (WRITING if wanted.exclusive else READING):
         raise error_for(Status.OPENMODE)
     check_may_gain(compound, Stake.LOCKS, Stake.LOCKS, reclaim=call.reclaim)
     _check_free(compound, wanted, owner, reclaim=call.reclaim)
-    locker = locker or holdings.add_locker(opened, owner)
+    locker = opened.lockers.get(owner) or holdings.add_locker(opened, owner)
     try:
-        holdings.set_ranges(locker, locked(locker.ranges, wanted))
+        holdings.lock(locker, wanted)
     except OSError:
         if not locker.id.sequence:  # the client never learns of it
             holdings.remove(locker)
@@ -81,6 +79,6 @@ async def _unlock(compound: Compound, call: wire.UnlockArguments) -> StateId:
     locker = find_state(compound, call.state, compound.handle)
     if not isinstance(locker, Locker):
         raise error_for(Status.BAD_STATEID)
-    compound.clients.holdings.set_ranges(locker, unlocked(locker.ranges, start, end))
+    compound.clients.holdings.unlock(locker, start, end)
     compound.state = locker.advance()
     return compound.state

@@ -1,6 +1,6 @@
 """The operations on a file's attributes."""
 
-from ...errors import Status, error_for
+from ...errors import Status, error_for, status_of
 from ...model import FileType, Permission
 from ..wire import files
 from ..wire import operations as ops
@@ -20,9 +20,15 @@ _READING_XATTRS = files.XATTR_READ | files.XATTR_LIST
 
 @handles(ops.GETATTR)
 async def _getattr(compound: Compound, wanted: int) -> Packed:
-    tree, _ = compound.enter()
-    handle, plan = compound.handle, plan_for(wanted, compound.minor)
-    return await describe(compound, plan, tree, handle, await tree.getattr(handle))
+    handle = compound.handle
+    try:
+        tree, _ = compound.enter()
+        plan = plan_for(wanted, compound.minor)
+        return await describe(compound, plan, tree, handle, await tree.getattr(handle))
+    except OSError as error:
+        if status_of(error) == Status.STALE and not compound.is_last:
+            compound.clients.holdings.note_stale(compound.client, handle)
+        raise
 
 
 @handles(ops.SETATTR)

@@ -47,7 +47,7 @@ async def _create(compound: Compound, call: files.CreateArguments) -> files.Crea
             who, directory, call.name, FileType(kind), new, major, minor
         )
     compound.move_to(node.handle)
-    return files.CreateResults(change_info(change), mask)
+    return files.CreateResults(change_info(compound, change), mask)
 
 
 @handles(ops.REMOVE)
@@ -55,9 +55,9 @@ async def _remove(compound: Compound, name: bytes) -> ChangeInfo:
     tree, who = compound.enter(to_change=True)
     check_name(name)
     try:
-        return change_info(await tree.remove(who, compound.handle, name))
+        return change_info(compound, await tree.remove(who, compound.handle, name))
     except IsADirectoryError:
-        return change_info(await tree.rmdir(who, compound.handle, name))
+        return change_info(compound, await tree.rmdir(who, compound.handle, name))
 
 
 @handles(ops.RENAME)
@@ -66,7 +66,7 @@ async def _rename(compound: Compound, call: files.RenameArguments) -> files.Rena
     check_name(call.old_name)
     check_name(call.new_name)
     changes = await tree.rename(who, source, call.old_name, compound.handle, call.new_name)
-    return files.RenameResults(*map(change_info, changes))
+    return files.RenameResults(*(change_info(compound, change) for change in changes))
 
 
 @handles(ops.LINK)
@@ -76,7 +76,7 @@ async def _link(compound: Compound, name: bytes) -> ChangeInfo:
     if (await tree.getattr(source)).type is FileType.DIRECTORY:
         raise error_for(Status.ISDIR)
     _, change = await tree.link(who, source, compound.handle, name)
-    return change_info(change)
+    return change_info(compound, change)
 
 
 @handles(ops.READLINK)

@@ -23,7 +23,12 @@ async def _put(compound: Compound, handle: Handle) -> None:
     """Whether the file exists is for the next operation to find, which looks at it anyway."""
     if len(handle) < HANDLE_PREFIX_SIZE:
         raise error_for(Status.BADHANDLE)
-    compound.visitor.enter(handle, compound.request.who)
+    try:
+        compound.visitor.enter(handle, compound.request.who)
+    except OSError:
+        # A client that has lost an export may still unlock and close. All else enters by itself.
+        if not any(each.handle == handle for each in compound.client.states.values()):
+            raise
     compound.move_to(handle)
 
 

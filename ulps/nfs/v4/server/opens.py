@@ -54,6 +54,7 @@ async def _open(compound: Compound, call: wire.OpenArguments) -> wire.OpenResult
     if call.create and claim != Claim.NAME:
         raise error_for(Status.INVAL)
     _check_may_open(compound, call)
+    compound.clients.holdings.tidy(compound.client)
     if claim == Claim.NAME:
         found = await _find_by_name(compound, detail, access, call.create)
     elif claim == Claim.HANDLE:
@@ -93,12 +94,14 @@ async def _grant(
 ) -> StateId:
     """Shares are taken before truncating, so that an open that is refused destroys nothing."""
     client, holdings, handle = compound.client, compound.clients.holdings, found.handle
+    file = compound.identity(handle)
     # The owner's own earlier open is no exception (section 18.16.3).
-    if holdings.shares_conflict(handle, access | (WRITING if found.to_truncate else 0), deny):
+    if holdings.shares_conflict(file, access | (WRITING if found.to_truncate else 0), deny):
         is_reclaim = call.claim[0] == Claim.PREVIOUS
         raise error_for(Status.RECLAIM_CONFLICT if is_reclaim else Status.SHARE_DENIED)
-    owner = call.owner.name
-    opened = holdings.find_open(client, handle, owner) or holdings.add_open(client, handle, owner)
+    key = client, file, handle, call.owner.name
+    opened = holdings.find_open(*key) or holdings.add_open(*key)
+    opened.seems_gone = False
     old_state, old_shares = opened.id, (opened.access, opened.deny)
     holdings.set_shares(opened, opened.access | access, opened.deny | deny)
     state = opened.advance()
@@ -173,7 +176,7 @@ async def _find_existing(compound: Compound, name: bytes, access: int) -> _Found
     await _check_permission(compound, node.handle, access)
     now = await tree.getattr(compound.handle)
     unchanged = Change(Version(now.size, now.mtime_ns, now.ctime_ns, now.revision), now)
-    return _Found(node.handle, change_info(unchanged))
+    return _Found(node.handle, change_info(compound, unchanged))
 
 
 async def _find_or_create(
@@ -215,7 +218,7 @@ async def _create(
     tree, who = compound.enter(to_change=True)
     compound.clients.holdings.check_room(compound.client)
     node, change = await tree.create(who, compound.handle, name, mode, new, verifier)
-    return node, change_info(change)
+    return node, change_info(compound, change)
 
 
 def _find_open(compound: Compound, state: StateId) -> Open:

@@ -76,6 +76,7 @@ async def _create_session(
     if len(client.sessions) >= limits.MAX_SESSIONS:
         raise error_for(Status.NOSPC)
     if not client.confirmed:
+        _check_at_rest(compound, clients.confirmed.get(client.name))
         clients.confirm(client)
     clients.renew(client)
     session = clients.begin_session(client, fore, compound.visitor)
@@ -85,6 +86,13 @@ async def _create_session(
     if client.stake != client.recorded:
         await clients.record(client)
     return results
+
+
+def _check_at_rest(compound: Compound, earlier: Client | None) -> None:
+    """A restarted client's old locks must outlast the writes that they cover."""
+    own = compound.in_session and compound.client is earlier
+    if earlier is not None and earlier.states and earlier.requests_running() > own:
+        raise error_for(Status.JUKEBOX)
 
 
 def _settle(asked: Channel) -> Channel:
@@ -132,6 +140,8 @@ async def _destroy_session(compound: Compound, session_id: bytes) -> None:
 async def _destroy_client(compound: Compound, client_id: int) -> None:
     clients = compound.clients
     client = _client(clients, client_id)
+    if not client.sessions:
+        clients.holdings.drop_stale(client)
     if client.sessions or client.states:
         raise error_for(Status.CLIENTID_BUSY)
     clients.discard(client)

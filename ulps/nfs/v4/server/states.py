@@ -42,7 +42,8 @@ def check_io(compound: Compound, state: StateId, handle: Handle, access: int) ->
         # A client that only writes may have to read, to fill a page (section 9.1.2).
         if access == WRITING and not own.access & WRITING:
             raise error_for(Status.OPENMODE)
-    if clients.holdings.denying and clients.holdings.shares_conflict(handle, access, 0, own):
+    holdings = clients.holdings
+    if holdings.denying and holdings.shares_conflict(compound.identity(handle), access, 0, own):
         raise error_for(Status.LOCKED)
 
 

@@ -23,13 +23,15 @@ async def _set(compound: Compound, call: files.SetXattrArguments) -> ChangeInfo:
     tree, who = compound.enter(to_change=True)
     if len(call.value) > MAX_XATTR:
         raise error_for(Status.XATTR2BIG)
-    return change_info(await tree.setxattr(who, compound.handle, call.name, call.value, call.mode))
+    return change_info(
+        compound, await tree.setxattr(who, compound.handle, call.name, call.value, call.mode)
+    )
 
 
 @handles(ops.REMOVEXATTR)
 async def _remove(compound: Compound, name: bytes) -> ChangeInfo:
     tree, who = compound.enter(to_change=True)
-    return change_info(await tree.removexattr(who, compound.handle, name))
+    return change_info(compound, await tree.removexattr(who, compound.handle, name))
 
 
 @handles(ops.LISTXATTRS)
