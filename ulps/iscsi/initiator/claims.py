@@ -28,7 +28,8 @@ class Claim:
                     latest = other
             if latest is None:
                 return
-            latest._ended = latest._ended or trio.Event()
+            if latest._ended is None:
+                latest._ended = trio.Event()
             await latest._ended.wait()
 
     def hold(self) -> None:

@@ -90,5 +90,6 @@ class Task:
 
     async def wait_ended(self) -> None:
         if not self.ended:
-            self.on_end = self.on_end or trio.Event()
+            if self.on_end is None:
+                self.on_end = trio.Event()
             await self.on_end.wait()

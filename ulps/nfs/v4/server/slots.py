@@ -29,7 +29,8 @@ class Slot:
     async def wait(self) -> None:
         await inline.detach()
         while self.busy:
-            self._finished = self._finished or trio.Event()
+            if self._finished is None:
+                self._finished = trio.Event()
             await self._finished.wait()
 
     def finish(self, reply: Message | None) -> None:
