@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ulps
 from tests.nfs.v4.speaking import locking, opening, results_of, wait
+from tests.support.commands import Server
 from ulps.nfs.errors import Status
 from ulps.nfs.v4.ranges import Range, locked, unlocked
 from ulps.nfs.v4.wire import operations as ops
@@ -143,7 +145,22 @@ async def test_a_lock_belongs_to_the_open_that_it_was_last_taken_through(speaker
     shared = await speaker.ok(at, locking(first, 0, 30, READ))
     await speaker.ok(at, locking(second, 10, 10), unlocking(CURRENT, 0, 5))
     assert await speaker.status(at, asking(0, 5)) == Status.OK
-    assert await speaker.ok((ops.TEST_STATEID, [shared])) == [Status.OLD_STATEID]
+    assert await speaker.ok((ops.TEST_STATEID, [shared])) == [Status.OK]
     await speaker.ok(at, (ops.CLOSE, (0, first)))
     statuses = [await speaker.status(at, asking(offset, 1, READ)) for offset in (9, 10, 19, 20)]
     assert statuses == [Status.OK, Status.DENIED, Status.DENIED, Status.OK]
+
+
+async def test_our_client_says_why_it_cannot_lock_a_read_only_file(export):
+    with Server(export, ordinary_user=True, devices=["tcp"]) as server:
+        async with (
+            ulps.open_filesystem(server.url("tcp")) as filesystem,
+            await filesystem.open("new", "wb", permissions=0o444) as new,
+        ):
+            with pytest.raises(PermissionError, match="to lock it; check its mode"):
+                await new.lock()
+            await filesystem.chmod("new", 0o644)
+            await new.lock()
+            await filesystem.chmod("new", 0o444)
+            await new.write(b"data")
+    assert (export / "new").read_bytes() == b"data"

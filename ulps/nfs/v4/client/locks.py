@@ -215,7 +215,13 @@ class Holder(Locks):
             access = self.access if own else self.access | wire.WANT_NO_DELEGATION
             owner = Owner(self._lease.client_id, self._owner)
             opening = wire.OpenArguments(0, access, 0, owner, None, claim)
-            self._opened = _latest((await self._call(_OPEN, self.handle, opening, own=own)).state)
+            try:
+                opened = await self._call(_OPEN, self.handle, opening, own=own)
+            except NfsError as error:
+                if error.status == Status.ACCES:
+                    error.strerror = "the server will not open the file to lock it; check its mode"
+                raise
+            self._opened = _latest(opened.state)
         locker: tuple[int, wire.NewLocker | wire.KnownLocker]
         if self.state is None:
             owner = Owner(self._lease.client_id, self._owner)

@@ -112,11 +112,11 @@ class Holdings:
 
     def lock(self, locker: Locker, wanted: Range) -> None:
         changes = self._elsewhere(locker, wanted.start, wanted.end)
-        self._set_ranges(locker, changes | {locker: locked(locker.ranges, wanted)})
+        self._set_ranges(locker.client, changes | {locker: locked(locker.ranges, wanted)})
 
     def unlock(self, locker: Locker, start: int, end: int) -> None:
         changes = self._elsewhere(locker, start, end)
-        self._set_ranges(locker, changes | {locker: unlocked(locker.ranges, start, end)})
+        self._set_ranges(locker.client, changes | {locker: unlocked(locker.ranges, start, end)})
 
     def _elsewhere(self, locker: Locker, start: int, end: int) -> dict[Locker, list[Range]]:
         """An owner's request replaces what it had through other opens too (section 9.5)."""
@@ -128,21 +128,18 @@ class Holdings:
             == (locker.client, locker.handle, locker.owner)
         }
 
-    def _set_ranges(self, asker: Locker, changes: dict[Locker, list[Range]]) -> None:
-        client = asker.client
+    def _set_ranges(self, client: "Client", changes: dict[Locker, list[Range]]) -> None:
         growth = sum(len(ranges) - len(locker.ranges) for locker, ranges in changes.items())
         if growth > 0 and (client.ranges >= limits.MAX_RANGES or self._is_full()):
             raise _full(client)
         for locker, ranges in changes.items():
-            if locker is not asker and ranges != locker.ranges:
-                locker.advance()
             locker.ranges = ranges
         client.ranges += growth
         self._total += growth
 
     def remove(self, holding: Open | Locker) -> None:
         if isinstance(holding, Locker):
-            self._set_ranges(holding, {holding: []})
+            self._set_ranges(holding.client, {holding: []})
             del holding.opened.lockers[holding.owner]
         else:
             for locker in list(holding.lockers.values()):
