@@ -5,12 +5,15 @@ DIRECTORY keeps the corpus between runs, and gets one input and traceback for ea
 
 import hashlib
 import os
+import random
 import sys
 import time
 import traceback
 from pathlib import Path
 
 import atheris
+
+from tests.fuzz.mutating import mutate
 
 MAX_LENGTH = 16384
 REPORT_INTERVAL = 10
@@ -22,6 +25,13 @@ def kind_of(error):
         error = error.exceptions[0]
     places = [(frame.filename, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
     return f"{type(error).__name__}-{hashlib.sha1(repr(places[-2:]).encode()).hexdigest()[:8]}"
+
+
+def mutate_either_way(data, max_size, seed):
+    generator = random.Random(seed)
+    if generator.random() < 0.4:
+        return atheris.Mutate(data, max_size)
+    return mutate(data, generator)[:max_size]
 
 
 def main(harness, directory, seconds="600"):
@@ -55,7 +65,7 @@ def main(harness, directory, seconds="600"):
 
     # libFuzzer's own limits on time count the wall clock, so this one is only for a blocked call.
     flags = [f"-max_len={MAX_LENGTH}", "-timeout=1800", f"-artifact_prefix={directory}/"]
-    atheris.Setup([sys.argv[0], str(corpus), *flags], test_one)
+    atheris.Setup([sys.argv[0], str(corpus), *flags], test_one, custom_mutator=mutate_either_way)
     atheris.Fuzz()
 
 

@@ -113,7 +113,7 @@ ISCSI = Protocol(_open_target, _use_initiator, _cut, _mend)
 
 
 @cache
-def _recordings():
+def recordings():
     choices = (DISK, DISK | 1, DISK | DIGESTS, DISCOVERY | CHAP, DISCOVERY | 1, LUNS | CHAP | 1)
     return {options: record(ISCSI, options) for options in (*choices, LUNS, LARGE)}
 
@@ -149,7 +149,7 @@ def _requests(over_rdma, immediate):
 
 
 def _target_seeds():
-    for options, recording in _recordings().items():
+    for options, recording in recordings().items():
         yield options, recording.to_server
     yield 0, _requests(False, "No")
     yield 1, messages_of(b"\x80\0\0\0", *_requests(True, "Yes"))
@@ -164,12 +164,12 @@ async def play_to_initiator(options, messages):
 
 def _initiator_seeds():
     """Recordings, and the same with PDUs that our target never sends."""
-    for options, recording in _recordings().items():
+    for options, recording in recordings().items():
         yield options, recording.to_client
     sense = b"\0\x12" + Sense(6, 0x2A09).encode()
     moved = pdus.LoginResponse(status=pdus.LoginStatus.MOVED_TEMPORARILY)
     for options in (DISK, DISK | 1):
-        messages = _recordings()[options].to_client
+        messages = recordings()[options].to_client
         unasked = _encoded(
             options & 1,
             (pdus.NopIn(transfer_tag=1), b""),
