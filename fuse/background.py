@@ -26,7 +26,11 @@ def run_in_background(job: Job) -> None:
         os.close(read_end)
         _run_daemon(job, write_end)
     os.close(write_end)
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = {
+        how: signal.signal(how, signal.default_int_handler)
+        for how in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(how) != signal.SIG_IGN
+    }
     try:
         with open(read_end, "rb") as reports:
             report = reports.readline()
@@ -37,7 +41,8 @@ def run_in_background(job: Job) -> None:
         os.waitpid(child, 0)
         raise
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for how, action in previous.items():
+            signal.signal(how, action)
 
 
 _DIED = errno.EIO, "the mount's process ended while starting; add --foreground to see why"

@@ -10,6 +10,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import pyfuse3
 import trio
 
+from .interrupts import Interrupts, process_of
+
 log = logging.getLogger(__name__)
 
 CACHE_SECONDS = 1.0
@@ -32,6 +34,10 @@ class Mountable(pyfuse3.Operations, ABC):
         """Set once the kernel and we have agreed on terms."""
         return trio.Event()
 
+    @functools.cached_property
+    def interrupts(self) -> Interrupts:
+        return Interrupts()
+
     def init(self) -> None:
         self.introduced.set()
 
@@ -46,12 +52,41 @@ class Mountable(pyfuse3.Operations, ABC):
 def handler(
     method: Callable[Concatenate[M, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[M, P], Coroutine[Any, Any, T]]:
-    """Make an exception fail one request. Left to pyfuse3, it would end the mount."""
+    """Make an exception fail one request. Left to pyfuse3, it would end the mount.
+
+    Any request but a release is cancelled if it keeps a caller from dying.
+    """
+    name = method.__name__
+    on_directory = name.endswith("dir")
+    opens, releases = name in ("open", "create", "opendir"), name.startswith("release")
+
+    async def interruptible(self: M, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        interrupts = self.interrupts
+        first: Any = arguments[0]
+        if releases:
+            interrupts.openers.pop((on_directory, first), None)
+            return await method(self, *arguments, **keywords)
+        if isinstance(context := arguments[-1], pyfuse3.RequestContext):
+            caller = context.pid
+        else:
+            caller = interrupts.openers.get((on_directory, first), 0)
+        with trio.CancelScope() as scope:
+            interrupts.requests[scope] = caller
+            try:
+                result = await method(self, *arguments, **keywords)
+            finally:
+                del interrupts.requests[scope]
+            if opens:
+                opened: Any = result[0] if isinstance(result, tuple) else result
+                handle = opened if on_directory else opened.fh
+                interrupts.openers[on_directory, handle] = process_of(caller)
+            return result
+        raise refusal(errno.EINTR)
 
     @functools.wraps(method)
     async def guarded(self: M, /, *arguments: P.args, **keywords: P.kwargs) -> T:
         try:
-            return await method(self, *arguments, **keywords)
+            return await interruptible(self, *arguments, **keywords)
         except OSError as error:
             # ENOSYS would make the kernel skip this kind of request from then on.
             code = errno.EIO if error.errno in (None, 0, errno.ENOSYS) else error.errno

@@ -16,7 +16,8 @@ _CHOICES = [
     ("allow_other",),
 ]
 _RIVALS = {flag: choice for choice in _CHOICES for flag in choice}
-_WITHOUT_EFFECT = {"defaults", "relatime", "_netdev", "nofail", "noauto"}
+_RECOVERIES = ("hard", "soft")
+_WITHOUT_EFFECT = {"defaults", "intr", "nointr", "relatime", "_netdev", "nofail", "noauto"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,10 @@ def parse_options(lists: Iterable[str], source_keys: Collection[str]) -> Options
     source = {}
     for option in filter(None, ",".join(lists).split(",")):
         key, equals, value = option.partition("=")
-        if key in source_keys:
+        if option in _RECOVERIES:
+            source = {name: source[name] for name in source if name not in _RECOVERIES}
+            source[option] = "true"
+        elif key in source_keys:
             if not value:
                 raise OSError(errno.EINVAL, f"the option {key} needs a value; write {key}=VALUE")
             source[key] = value
@@ -49,7 +53,8 @@ def parse_options(lists: Iterable[str], source_keys: Collection[str]) -> Options
                     errno.EINVAL,
                     "an unknown mount option follows a secret; put one with a comma in a file",
                 )
-            known = [*_RIVALS, *(f"{name}=" for name in source_keys)]
+            known = [*_RIVALS, *_RECOVERIES]
+            known += [f"{name}=" for name in source_keys if name not in _RECOVERIES]
             raise OSError(
                 errno.EINVAL,
                 f"unknown mount option {key + equals!r}; choose from {', '.join(known)}",

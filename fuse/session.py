@@ -44,6 +44,7 @@ async def run_mount(
                         if operations.clears_privileges and len(descriptors) == 1:
                             await promise_to_clear_privileges(*descriptors)
                         nursery.start_soon(widen_read_ahead, operations, mount_point)
+                        nursery.start_soon(operations.interrupts.watch)
                         announce()
                         await _answer_and_finish(operations, stages)
                     nursery.cancel_scope.deadline = trio.current_time() + FINISH_TIMEOUT
@@ -54,7 +55,9 @@ async def run_mount(
             first = first.exceptions[0]
         failure = first
     else:
-        return
+        if len(stages) > 1:
+            return
+        failure = OSError(errno.EINTR, "interrupted before the mount worked; nothing is mounted")
     raise failure
 
 

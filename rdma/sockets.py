@@ -7,6 +7,7 @@ import logging
 import os
 import random
 import socket
+import struct
 from typing import Any
 
 import trio
@@ -175,6 +176,12 @@ def tune_connection(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_IDLE)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_INTERVAL)
+
+
+def reset_on_close(connection: socket.socket) -> None:
+    """Have closing discard what is unsent, which TCP would go on delivering for minutes."""
+    with contextlib.suppress(OSError):  # it is closed already
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def close_socket(sock: socket.socket) -> None:

@@ -12,14 +12,16 @@ import trio
 
 from rdma.nurseries import open_background_nursery
 
+from .retries import Retries
+
 log = logging.getLogger(__name__)
 
 FIRST_RETRY_DELAY = 0.02
 MAX_RETRY_DELAY = 2.0
 CONNECT_TIMEOUT = 20.0
-STALL_TIMEOUT = 60.0
-"""Seconds of silence after which a connection is presumed dead and made anew."""
 WATCH_INTERVAL = 1.0
+
+_NEARLY = 1e-6  # makes up for rounding in a sum of intervals
 
 
 class _Fallible(Protocol):
@@ -54,17 +56,24 @@ class Reconnector(Generic[C]):
     """Errors in connecting that waiting does not cure. They fail the calls that are pending."""
 
     def __init__(
-        self, connect: Callable[[], Awaitable[Link[C]]], server: str, timeout: float
+        self,
+        connect: Callable[[], Awaitable[Link[C]]],
+        server: str,
+        timeout: float,
+        retries: Retries,
     ) -> None:
         self._connect = connect
         self._server = server
         self._timeout = timeout
+        self._retries = retries
         self._link: Link[C] | None = None
         self._sleepers = trio.lowlevel.ParkingLot()
         self._last_failure: OSError | None = None
         self._closed = False
         self.pending: dict[int, C] = {}
         self.answers = 0
+        self.losses = 0
+        """Counts the connections that have ended."""
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -73,7 +82,7 @@ class Reconnector(Generic[C]):
         try:
             async with open_background_nursery() as nursery:
                 nursery.start_soon(self._stay_connected, link)
-                nursery.start_soon(self._watch_for_silence)
+                nursery.start_soon(self._watch_calls)
                 yield
         finally:
             self._closed = True
@@ -128,25 +137,48 @@ class Reconnector(Generic[C]):
             await link.run()
         finally:
             self._link = None
+            self.losses += 1
             link.close()
 
-    async def _watch_for_silence(self) -> None:
-        """Counts answers now and then, so that a call needs no timer of its own."""
-        interval = min(self._timeout / 4, WATCH_INTERVAL)
+    async def _watch_calls(self) -> None:
+        """Looks at the calls now and then, so that none needs a timer of its own.
+
+        A call's wait begins anew when the oldest is answered, as a long queue is no outage.
+        Time is counted in looks, so that a process which was suspended does not blame the server.
+        """
+        interval = min(self._timeout / 4, self._retries.first_wait / 4, WATCH_INTERVAL)
         while True:
             await self._wait_for_work()
-            answers, silence, stalled = self.answers, 0.0, 0.0
-            while self.pending and self.answers == answers:
-                if silence >= self._timeout:
-                    self._fail_all(self._timeout_error)
-                    stalled = STALL_TIMEOUT
-                if stalled >= STALL_TIMEOUT and self._link is not None:
-                    log.info("%s is silent; dropping the connection", self._server)
-                    self._link.close()
-                    stalled = 0.0
-                if self.pending:
-                    await trio.sleep(interval)
-                    silence, stalled = silence + interval, stalled + interval
+            waits = dict.fromkeys(self.pending.values(), 0.0)
+            retries, since_retry, silence = 0, 0.0, 0.0
+            while waits:
+                oldest, answers = next(iter(waits)), self.answers
+                await trio.sleep(interval)
+                waits = {
+                    call: waits.get(call, -interval) + interval for call in self.pending.values()
+                }
+                since_retry += interval
+                silence = silence + interval if self.answers == answers else 0.0
+                if not silence and oldest not in waits:
+                    if retries > self._retries.limit:
+                        log.warning("%s answers again", self._server)
+                    waits, retries, since_retry = dict.fromkeys(waits, 0.0), 0, 0.0
+                if overdue := [call for call in waits if waits[call] + _NEARLY >= self._timeout]:
+                    for call in overdue:
+                        call.fail(self._timeout_error())
+                    if silence + _NEARLY >= self._timeout:
+                        self._drop_link()
+                elif since_retry + _NEARLY >= self._retries.wait(retries):
+                    if retries == self._retries.limit:
+                        log.warning("%s is not responding; still trying", self._server)
+                    retries, since_retry = retries + 1, 0.0
+                    self._drop_link()
+
+    def _drop_link(self) -> None:
+        """The only way to send a call again: a reliable connection must not carry it twice."""
+        if self._link is not None:
+            log.info("%s is silent; dropping the connection", self._server)
+            self._link.close()
 
     def _fail_all(self, make_error: Callable[[], OSError]) -> None:
         for call in list(self.pending.values()):

@@ -84,17 +84,22 @@ class HiddenNames:
         return names
 
     async def remove(self, names: list[HiddenName]) -> None:
-        for hidden in names:
-            directory = hidden.directory
-            try:
-                directory.apply(
-                    await self._client.remove(hidden.who, directory.handle, hidden.name)
-                )
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.ESTALE):
-                    log.warning("cannot remove %s: %s", hidden.name.decode(), error.strerror)
-            self._leaving.discard(hidden)
-            hidden.removed.set()
+        try:
+            for hidden in names:
+                directory = hidden.directory
+                try:
+                    directory.apply(
+                        await self._client.remove(hidden.who, directory.handle, hidden.name)
+                    )
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ESTALE):
+                        log.warning("cannot remove %s: %s", hidden.name.decode(), error.strerror)
+                self._leaving.discard(hidden)
+                hidden.removed.set()
+        finally:
+            # If this is interrupted, nobody may wait for the rest, which `remove_all` takes.
+            for hidden in names:
+                hidden.removed.set()
 
     async def remove_all(self) -> None:
         for file in list(self._of_file):

@@ -165,6 +165,7 @@ class NameHandlers(Tree):
                 listed = True
             entries = [] if listed else await listing.read(position)  # nothing means the end
 
+    @handler
     async def releasedir(self, fh: int) -> None:
         del self._listings[fh]
 

@@ -24,6 +24,7 @@ class OpenFiles:
     def __init__(self, client: Client, nursery: trio.Nursery) -> None:
         self.hidden = HiddenNames(client)
         self._client = client
+        self._nursery = nursery
         self._writeback = Writeback(client, nursery)
         self._read_ahead = ReadAhead(nursery)
         self._numbers = itertools.count(1)
@@ -72,6 +73,10 @@ class OpenFiles:
             contents.discard()
             del self._contents[inode]
         await self.hidden.remove(hidden)
+
+    def close_later(self, number: int) -> None:
+        """For a caller that cannot wait."""
+        self._nursery.start_soon(self.close, number)
 
     @asynccontextmanager
     async def unnaming(self, inode: Inode | None) -> AsyncIterator[Inode | None]:

@@ -120,11 +120,11 @@ class FileOperations(NameHandlers):
         self._retries.end(ctx.pid)
         who, directory = caller(ctx), self._inodes[parent]
         new = NewAttributes(mode=stat.S_IMODE(mode))
+        # Only an exclusive create can tell its own second copy from a rival's file.
+        how = CreateMode.EXCLUSIVE if flags & os.O_EXCL else CreateMode.GUARDED
         for _ in range(MAX_CREATE_ATTEMPTS):
             try:
-                made = await self._client.create(
-                    who, directory.handle, name, CreateMode.GUARDED, new
-                )
+                made = await self._client.create(who, directory.handle, name, how, new)
             except FileExistsError:
                 if flags & os.O_EXCL:
                     raise
@@ -175,6 +175,9 @@ class FileOperations(NameHandlers):
         except Exception:
             await self._opens.close(number)
             raise
+        except trio.Cancelled:
+            self._opens.close_later(number)
+            raise
         return FileInfo(number, keep_cache=inode.reopen())
 
     async def _open_rival(
@@ -186,7 +189,7 @@ class FileOperations(NameHandlers):
             if inode.attributes.type is not FileType.REGULAR:
                 raise refusal(errno.ESTALE)  # the kernel knows what to do with it
             return await self._open(who, inode, flags, may_bounce=False), self._entry(inode)
-        except Exception:
+        except BaseException:
             self._inodes.forget(inode.number, 1)
             raise
 

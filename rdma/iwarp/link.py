@@ -6,7 +6,7 @@ import socket
 
 import trio
 
-from ..sockets import close_socket
+from ..sockets import close_socket, reset_on_close
 from ..software.loops import fastest
 from . import fpdu, markers, wire
 from .mpa import Terms
@@ -85,7 +85,7 @@ class Link:
 
         Closing with input unread resets the connection, which could destroy our last messages.
         """
-        with trio.move_on_after(LINGER), contextlib.suppress(OSError):
+        with trio.move_on_after(LINGER) as lingering, contextlib.suppress(OSError):
             while self.outbox or self.blocked:
                 await trio.lowlevel.wait_writable(self.connection)
                 self.transmit()
@@ -95,6 +95,8 @@ class Link:
                 with contextlib.suppress(BlockingIOError):
                     if not self.connection.recv(fpdu.BATCH_SIZE):
                         return
+        if lingering.cancelled_caught:
+            reset_on_close(self.connection)
 
     def close(self) -> None:
         close_socket(self.connection)

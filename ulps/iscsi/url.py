@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from .. import urls
+from .. import retries, urls
 from ..machine import host_digest
 from ..scsi.device import MAX_LUN
 from ..urls import UrlError
@@ -46,6 +46,7 @@ class Source:
     lun: int | None
     device: str
     timeout: float
+    retries: retries.Retries
     initiator_name: str
     isid: bytes
     header_digest: bool
@@ -118,8 +119,8 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "target_secret": _parse_secret,
     "target_secret_file": _parse_file,
     "target_user": _parse_user,
-    "timeout": urls.parse_timeout,
     "user": _parse_user,
+    **retries.PARSERS,
 }
 DISK_KEYS = frozenset(_PARSERS)
 
@@ -172,7 +173,8 @@ def parse_source(
         target=target,
         lun=lun,
         device=device,
-        timeout=chosen.get("timeout", default_timeout),
+        timeout=retries.choose_timeout(chosen, default_timeout),
+        retries=retries.choose_retries(chosen),
         initiator_name=chosen.get("initiator_name") or _default_initiator_name(),
         # The random format of RFC 7143, section 11.12.5.
         isid=chosen.get("isid") or b"\x80" + secrets.token_bytes(5),

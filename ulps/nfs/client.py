@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..framing import protocol_error
+from ..retries import USUAL_RETRIES, Retries
 from ..rpc.credentials import Credentials
 from .model import (
     Attributes,
@@ -45,7 +46,8 @@ class Source:
     """Those to try, in order."""
     mount_port: int | None = None
     timeout: float = DEFAULT_TIMEOUT
-    """Seconds without any answer from the server before calls fail. May be `math.inf`."""
+    """Seconds that a call waits for its answer. May be `math.inf`."""
+    retries: Retries = USUAL_RETRIES
 
 
 class Cursor(NamedTuple):

@@ -44,7 +44,9 @@ async def open_client(source: Source) -> AsyncIterator[Client]:
             name = rdma.choose_device(source.device, source.host)
             device = await stack.enter_async_context(rdma.open_device(name))
             connect = partial(connect_over_rdma, device, source.host, source.port)
-        rpc = await stack.enter_async_context(open_rpc_client(connect, server, source.timeout))
+        rpc = await stack.enter_async_context(
+            open_rpc_client(connect, server, source.timeout, source.retries)
+        )
         yield await _negotiate(await stack.enter_async_context(AsyncExitStack()), rpc, source)
 
 

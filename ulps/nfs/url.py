@@ -1,6 +1,6 @@
 """`nfs://` and `nfs+rdma://` URLs."""
 
-from .. import urls
+from .. import retries, urls
 from ..urls import UrlError
 from .client import DEFAULT_TIMEOUT, VERSIONS, Source
 
@@ -21,8 +21,8 @@ def _parse_version(value: object) -> tuple[str, ...]:
 _PARSERS = {
     "device": urls.parse_device,
     "mountport": urls.parse_port,
-    "timeout": urls.parse_timeout,
     "version": _parse_version,
+    **retries.PARSERS,
 }
 SOURCE_KEYS = frozenset(_PARSERS)
 
@@ -45,5 +45,6 @@ def parse_source(
         device=urls.device_for(parts.scheme, chosen.get("device"), tcp="nfs", rdma="nfs+rdma"),
         versions=chosen.get("version", VERSIONS),
         mount_port=chosen.get("mountport"),
-        timeout=chosen.get("timeout", default_timeout),
+        timeout=retries.choose_timeout(chosen, default_timeout),
+        retries=retries.choose_retries(chosen),
     )

@@ -1,6 +1,7 @@
 """The client's side of ONC RPC, whatever the transport: calls that outlive connections."""
 
 import errno
+import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -10,15 +11,19 @@ import outcome
 import trio
 from trio.lowlevel import Abort, checkpoint_if_cancelled, current_task, wait_task_rescheduled
 
+from rdma.nurseries import open_background_nursery
+
 from ..framing import protocol_error
 from ..reconnecting import Link, Reconnector
+from ..retries import LONGEST_WAIT, USUAL_RETRIES, Retries
 from .codec import Message, XdrError
-from .credentials import Credentials
+from .credentials import NOBODY, Credentials
 from .messages import (
     ACCEPTED,
     CALL,
     CALL_HEADER,
     NO_AUTH,
+    NOTHING,
     REPLY_HEADER,
     RPC_VERSION,
     A,
@@ -31,6 +36,10 @@ from .messages import (
     VersionRange,
     auth_for,
 )
+
+PING_INTERVAL = 10.0
+"""Seconds without an answer, after which the client asks whether the server is there."""
+PING_TIMEOUT = 15.0
 
 
 class ProgramUnavailableError(OSError):
@@ -64,34 +73,49 @@ class Call:
         self.task: trio.lowlevel.Task | None = current_task()
         """None once nobody waits."""
 
+    @property
+    def changes(self) -> bool:
+        return self._procedure.overwrites or not self._procedure.idempotent
+
     def complete(self, reply: memoryview, placed: memoryview | None = None) -> None:
         """Take the reply. Neither view is kept."""
         self._client.answers += 1
         if self.task is None:
+            self.settle()
             return
         try:
             (_, _, (status, body)), at = REPLY_HEADER.decode(reply)
             if status != ACCEPTED or body.outcome[0] != Acceptance.SUCCESS:
-                self.fail(self._refusal(status, body))
+                self._wake(outcome.Error(self._refusal(status, body)))
                 return
             results, _ = self._procedure.results.decode(reply, at, placed)
         except XdrError as error:
-            self.fail(protocol_error(f"the server's reply is malformed: {error}"))
+            self._wake(outcome.Error(protocol_error(f"the server's reply is malformed: {error}")))
         else:
             self._wake(outcome.Value(results))
 
     def fail(self, error: OSError) -> None:
-        self._wake(outcome.Error(error))
+        """The server may still run the call, unless `settle` follows."""
+        if self.task is not None:
+            trio.lowlevel.reschedule(self.task, outcome.Error(error))
+            self.abandon()
 
     def abandon(self, _: object = None) -> Abort:
         self.task = None
         del self._client.pending[self.xid]
+        if self.changes:
+            self._client.note_stray(self)
         return Abort.SUCCEEDED
+
+    def settle(self) -> None:
+        """The server has finished with the call, or will never see it."""
+        self._client.forget_stray(self)
 
     def _wake(self, result: outcome.Outcome[object]) -> None:
         if self.task is not None:
             trio.lowlevel.reschedule(self.task, result)
-            self.abandon()
+            self.task = None
+            del self._client.pending[self.xid]
 
     def _refusal(self, status: int, body: Any) -> OSError:
         if status != ACCEPTED:
@@ -112,19 +136,98 @@ class Call:
         return OSError(errno.EREMOTEIO, "the server failed while it ran the call; see its log")
 
 
+class _Ping(Call):
+    """Only its link knows of it. Any reply will do, as each counts as an answer."""
+
+    def fail(self, error: OSError) -> None:
+        self._client.answers += 1
+
+    def _wake(self, result: outcome.Outcome[object]) -> None:
+        pass
+
+
 Connector: TypeAlias = Callable[[], Awaitable[Link[Call]]]
 
 
 class RpcClient(Reconnector[Call]):
-    def __init__(self, connect: Connector, server: str, timeout: float) -> None:
-        super().__init__(connect, server, timeout)
+    """A stray is a change that its caller gave up, and that the server may still make.
+
+    Later changes are held back until it is answered or its connection ends.
+    """
+
+    def __init__(self, connect: Connector, server: str, timeout: float, retries: Retries) -> None:
+        super().__init__(connect, server, timeout, retries)
         self._xid = secrets.randbits(32)
+        self._latest: Procedure[Any, Any] | None = None
+        self._strays: dict[Call, float] = {}
+        self._held: dict[Call, None] = {}
 
     async def call(
         self, procedure: Procedure[A, R], who: Credentials, arguments: A, payload_size: int = 0
     ) -> R:
         """`payload_size` is the most that the reply's payload may hold."""
         await checkpoint_if_cancelled()
+        self._latest = procedure
+        xid, message = self._encode(procedure, who, arguments)
+        call = Call(self, procedure, xid, message, payload_size)
+        if self._strays and call.changes and not self._closed:
+            self._held[call] = None
+            self.pending[xid] = call
+            self._sleepers.unpark_all()
+        else:
+            self.submit(xid, call)
+        results: R = await wait_task_rescheduled(call.abandon)
+        return results
+
+    def note_stray(self, call: Call) -> None:
+        if call in self._held:
+            del self._held[call]
+        elif self._link is not None:
+            self._strays[call] = trio.current_time()
+
+    def forget_stray(self, call: Call) -> None:
+        self._strays.pop(call, None)
+        if self._link is not None and not self._strays:
+            held, self._held = self._held, {}
+            for waiting in held:
+                self._link.submit(waiting)
+
+    async def keep_alive(self) -> None:
+        """Drop a connection whose peer has gone, whether or not a caller is waiting."""
+        interval = min(PING_INTERVAL, self._timeout / 4, self._retries.first_wait)
+        patience = least = min(PING_TIMEOUT, self._timeout, self._retries.first_wait)
+        silence = 0.0
+        while True:
+            link, answers = self._link, self.answers
+            await trio.sleep(interval if not silence else min(interval, patience / 3))
+            oldest = next(iter(self._strays.values()), math.inf)
+            if trio.current_time() - oldest >= self._retries.first_wait:
+                self._drop_link()  # its reply may be lost
+            elif self.answers != answers:
+                silence, patience = 0.0, least
+            elif link is None or link is not self._link or self._latest is None:
+                silence = 0.0
+            elif not silence:
+                null = Procedure(self._latest.program, self._latest.version, 0, NOTHING, NOTHING)
+                link.submit(_Ping(self, null, *self._encode(null, NOBODY, None), 0))
+                silence = min(interval, patience / 3)
+            elif silence < patience:
+                silence += min(interval, patience / 3)
+            else:
+                self._drop_link()
+                # A server that is merely overloaded must get further each time.
+                silence, patience = 0.0, min(2 * patience, LONGEST_WAIT)
+
+    async def _use(self, link: Link[Call]) -> None:
+        try:
+            await super()._use(link)
+        finally:
+            self._strays.clear()
+            self._held.clear()  # they are pending, so the next connection takes them
+
+    def _encode(
+        self, procedure: Procedure[A, Any], who: Credentials, arguments: A
+    ) -> tuple[int, Message]:
         xid = self._xid = (self._xid + 1) & 0xFFFFFFFF
         program, version, number = procedure.program, procedure.version, procedure.number
         message = Message()
@@ -136,16 +239,14 @@ class RpcClient(Reconnector[Call]):
             procedure.arguments.encode(arguments, message)
         except XdrError as error:
             raise OSError(errno.EINVAL, f"an argument is out of range: {error}") from None
-        call = Call(self, procedure, xid, message, payload_size)
-        self.submit(xid, call)
-        results: R = await wait_task_rescheduled(call.abandon)
-        return results
+        return xid, message
 
 
 @asynccontextmanager
 async def open_rpc_client(
-    connect: Connector, server: str, timeout: float
+    connect: Connector, server: str, timeout: float, retries: Retries = USUAL_RETRIES
 ) -> AsyncIterator[RpcClient]:
-    client = RpcClient(connect, server, timeout)
-    async with client.connected():
+    client = RpcClient(connect, server, timeout, retries)
+    async with client.connected(), open_background_nursery() as nursery:
+        nursery.start_soon(client.keep_alive)
         yield client

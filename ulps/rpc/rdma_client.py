@@ -81,7 +81,7 @@ class RdmaLink(Link[Call]):
         self._domain.close()
 
     def submit(self, call: Call) -> None:
-        if len(self._sent) < self._credits:
+        if len(self._sent) < self._credits and not self._waiting:
             self._send(call)
         else:
             self._waiting.append(call)
@@ -139,6 +139,8 @@ class RdmaLink(Link[Call]):
         while self._waiting and len(self._sent) < self._credits:
             if (call := self._waiting.popleft()).task is not None:
                 self._send(call)
+            else:
+                call.settle()
 
     def _take_reply(self, received: memoryview) -> None:
         (xid, _, granted, kind), at = HEADER.decode(received)
@@ -158,6 +160,7 @@ class RdmaLink(Link[Call]):
         placed = None
         if kind == Kind.ERROR:
             exchange.call.fail(_refusal(WORD.decode(received, at)[0]))
+            exchange.call.settle()
         else:
             if chunks.writes:
                 placed = _written(exchange.write_buffer, chunks.writes[0])

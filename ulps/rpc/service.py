@@ -43,6 +43,7 @@ from .messages import (
     VersionRange,
     credentials_in,
 )
+from .stragglers import Origin, Stragglers
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +137,7 @@ class Service:
             for procedure, handler in program.handlers.items()
         }
         self._duplicates = DuplicateCache()
+        self._stragglers = Stragglers()
         self._overwriting: dict[tuple[str, int], trio.Event] = {}
 
     def intercept(self, interceptor: Interceptor | None) -> None:
@@ -160,6 +162,8 @@ class Service:
         if entry is None:
             return self._unavailable(call)
         if entry[0].overwrites:
+            if self._stragglers.is_superseded(host, request.message, request.responder.origin):
+                raise HangUpError("its client has sent the same write on a newer connection")
             return await self._run_in_turn((host, call.xid), request, call, at, *entry)
         if entry[0].idempotent or len(request.message) > MAX_REMEMBERED_CALL_SIZE:
             return await self._run(request, call, at, *entry)
@@ -258,6 +262,7 @@ class Responder(ABC):
         self.budget = service.budget
         self._share = self.budget.join(host if service.is_welcome(client) else _STRANGERS)
         self.remembered = Calls()
+        self.origin = Origin()
         self.watch = StallWatch()
         self.active = self.borrowed = self.unsent = 0
         self._reserved = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from rdma.sockets import connect_to_host
+from rdma.sockets import connect_to_host, reset_on_close
 
 from ..buffers import POOLED_FROM, BufferPool
 from ..framing import FrameStream, protocol_error
@@ -65,6 +65,7 @@ class RecordStream:
 
 class TcpLink(Link[Call]):
     def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
         self._pool = BufferPool()
         self._records = RecordStream(connection, self._pool, self._take_reply)
         self._sent: dict[int, Call] = {}
@@ -77,6 +78,8 @@ class TcpLink(Link[Call]):
         await self._records.frames.run()
 
     def close(self) -> None:
+        if self._sent:  # They go again on the next connection, and must not arrive late on this.
+            reset_on_close(self._connection)
         self._records.frames.pump.stop()
 
     def _take_reply(self, record: memoryview) -> None:

@@ -38,7 +38,10 @@ class Session(Reconnector[Command]):
         self, source: Source, dial: _Dial, nursery: trio.Nursery, inspect: Inspection | None
     ) -> None:
         super().__init__(
-            self._establish, str(rdma.Address(source.host, source.port)), source.timeout
+            self._establish,
+            str(rdma.Address(source.host, source.port)),
+            source.timeout,
+            source.retries,
         )
         self._source = source
         self._dial = dial

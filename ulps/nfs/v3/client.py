@@ -1,6 +1,7 @@
 """The NFS version 3 client."""
 
 import secrets
+from collections.abc import Callable
 from typing import cast
 
 import trio
@@ -27,6 +28,7 @@ from ..model import (
     Usage,
     Written,
 )
+from ..repeats import Repeats
 from . import wire
 from .wire import Reply
 
@@ -44,7 +46,12 @@ class V3Client(Client):
         self._rpc = rpc
         self._timeout = timeout
         self._has_readdirplus = True
+        self._repeats = Repeats(self, self._watch_for_repeat)
         self.root, self.export_path = root, export_path
+
+    def _watch_for_repeat(self) -> Callable[[], bool]:
+        losses = self._rpc.losses
+        return lambda: self._rpc.losses != losses
 
     async def learn_limits(self, who: Credentials) -> None:
         info = await self._call(wire.FSINFO, who, self.root)
@@ -112,9 +119,14 @@ class V3Client(Client):
     async def commit(self, who: Credentials, handle: Handle) -> tuple[Change, bytes]:
         return await self._call(wire.COMMIT, who, wire.Range(handle, 0, 0))
 
-    async def _node_of(
-        self, who: Credentials, place: wire.Place, created: wire.Created
+    async def _make(
+        self,
+        procedure: Procedure[A, Reply[wire.Created]],
+        who: Credentials,
+        place: wire.Place,
+        arguments: A,
     ) -> tuple[Node, Change]:
+        created = await self._call(procedure, who, arguments)
         handle, attributes, directory = created
         if handle is None or attributes is None:
             return await self.lookup(who, *place), directory
@@ -125,13 +137,15 @@ class V3Client(Client):
     ) -> tuple[Node, Change]:
         place = _place(directory, name)
         how = secrets.token_bytes(8) if mode is CreateMode.EXCLUSIVE else new
+        request = self._make(wire.CREATE, who, place, wire.CreateArguments(place, (mode, how)))
+        if mode is CreateMode.GUARDED:
+            return await self._repeats.make(who, *place, FileType.REGULAR, request)
         try:
-            created = await self._call(wire.CREATE, who, wire.CreateArguments(place, (mode, how)))
+            node, change = await request
         except NfsError as error:
             if mode is not CreateMode.EXCLUSIVE or error.status != Status.NOTSUPP:
                 raise
             return await self.create(who, directory, name, CreateMode.GUARDED, new)
-        node, change = await self._node_of(who, place, created)
         if mode is CreateMode.EXCLUSIVE:
             # The server may keep the verifier in the times (RFC 1813, section 3.3.8).
             new = new._replace(
@@ -146,8 +160,8 @@ class V3Client(Client):
         self, who: Credentials, directory: Handle, name: bytes, new: NewAttributes
     ) -> tuple[Node, Change]:
         place = _place(directory, name)
-        created = await self._call(wire.MKDIR, who, wire.MkdirArguments(place, new))
-        return await self._node_of(who, place, created)
+        request = self._make(wire.MKDIR, who, place, wire.MkdirArguments(place, new))
+        return await self._repeats.make(who, *place, FileType.DIRECTORY, request)
 
     async def symlink(
         self, who: Credentials, directory: Handle, name: bytes, target: bytes
@@ -156,7 +170,8 @@ class V3Client(Client):
             raise error_for(Status.NAMETOOLONG)
         place = _place(directory, name)
         asked = wire.SymlinkArguments(place, NewAttributes(mode=0o777), target)
-        return await self._node_of(who, place, await self._call(wire.SYMLINK, who, asked))
+        request = self._make(wire.SYMLINK, who, place, asked)
+        return await self._repeats.make(who, *place, FileType.SYMLINK, request, target)
 
     async def mknod(
         self,
@@ -171,25 +186,29 @@ class V3Client(Client):
         place = _place(directory, name)
         is_device = kind in (FileType.BLOCK_DEVICE, FileType.CHARACTER_DEVICE)
         what = wire.NewDevice(new, major, minor) if is_device else new
-        created = await self._call(wire.MKNOD, who, wire.MknodArguments(place, (kind, what)))
-        return await self._node_of(who, place, created)
+        request = self._make(wire.MKNOD, who, place, wire.MknodArguments(place, (kind, what)))
+        return await self._repeats.make(who, *place, kind, request)
 
     async def remove(self, who: Credentials, directory: Handle, name: bytes) -> Change:
-        return await self._call(wire.REMOVE, who, _place(directory, name))
+        request = self._call(wire.REMOVE, who, _place(directory, name))
+        return await self._repeats.remove(who, directory, request)
 
     async def rmdir(self, who: Credentials, directory: Handle, name: bytes) -> Change:
-        return await self._call(wire.RMDIR, who, _place(directory, name))
+        request = self._call(wire.RMDIR, who, _place(directory, name))
+        return await self._repeats.remove(who, directory, request)
 
     async def rename(
         self, who: Credentials, directory: Handle, name: bytes, to_directory: Handle, to_name: bytes
     ) -> tuple[Change, Change]:
         asked = wire.RenameArguments(_place(directory, name), _place(to_directory, to_name))
-        return await self._call(wire.RENAME, who, asked)
+        request = self._call(wire.RENAME, who, asked)
+        return await self._repeats.rename(who, directory, to_directory, to_name, request)
 
     async def link(
         self, who: Credentials, handle: Handle, directory: Handle, name: bytes
     ) -> tuple[Attributes | None, Change]:
-        return await self._call(wire.LINK, who, wire.LinkArguments(handle, _place(directory, name)))
+        request = self._call(wire.LINK, who, wire.LinkArguments(handle, _place(directory, name)))
+        return await self._repeats.link(who, handle, directory, name, request)
 
     async def readdir(self, who: Credentials, directory: Handle, cursor: Cursor) -> Page:
         listing = await self._list(who, directory, cursor)

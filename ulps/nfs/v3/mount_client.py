@@ -40,7 +40,7 @@ async def find_root(nfs: RpcClient, source: Source, who: Credentials) -> tuple[b
 
 def _open_tcp(source: Source, port: int) -> AbstractAsyncContextManager[RpcClient]:
     connect = partial(connect_over_tcp, source.host, port)
-    return open_rpc_client(connect, str(Address(source.host, port)), source.timeout)
+    return open_rpc_client(connect, str(Address(source.host, port)), source.timeout, source.retries)
 
 
 async def _ask_rpcbind(source: Source) -> int:

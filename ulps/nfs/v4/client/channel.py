@@ -61,6 +61,8 @@ class Channel(ABC):
         self._timeout = timeout
         self._nursery = nursery
         self._waiting: dict[Task, None] = {}
+        self._strays: set[trio.Event] = set()
+        """One for each change that its caller gave up, until the server can no longer make it."""
         self._renewed = False
         self.closed = False
 
@@ -70,6 +72,11 @@ class Channel(ABC):
 
     @abstractmethod
     def _note_revocation(self) -> None: ...
+
+    def watch_for_repeat(self) -> Callable[[], bool]:
+        """A session answers a second copy from its cache, for as long as it lasts."""
+        losses, table = self._rpc.losses, self.table
+        return lambda: self._rpc.losses != losses and (table is None or self.table is not table)
 
     async def call(
         self,
@@ -86,6 +93,8 @@ class Channel(ABC):
         With state IDs among the arguments, `epoch` is theirs: once it is over, the call fails with
         STALE_STATEID. `own` is a session that nobody else uses yet, and is never replaced.
         """
+        if self._strays and shape.changes and not (own or patience):
+            await self._wait_for_strays()
         waited = 0.0
         while True:
             table = own or self.table
@@ -112,7 +121,10 @@ class Channel(ABC):
                     raise protocol_error("the server answers in another slot than it was asked")
             except BaseException:
                 # The server may or may not have taken the request.
-                self.start(self._resynchronize, table, slot)
+                ended = trio.Event()
+                if shape.changes and not self.closed:
+                    self._strays.add(ended)
+                self.start(self._resynchronize, table, slot, ended)
                 raise
             if values:
                 self._renewed = True
@@ -155,6 +167,8 @@ class Channel(ABC):
     def close(self) -> None:
         self.closed, self.table = True, None
         self._fail_waiting(closed_error())
+        while self._strays:
+            self._strays.pop().set()
 
     async def _pause(self, shape: Shape, status: int, waited: float, *, broken: bool) -> float:
         """Wait before another attempt and tell for how long, or raise the failure."""
@@ -201,6 +215,14 @@ class Channel(ABC):
                 return answer
             if waited >= self._timeout:
                 timeout = error_for(Status.JUKEBOX)
+
+    async def _wait_for_strays(self) -> None:
+        with trio.move_on_after(self._timeout):
+            for stray in list(self._strays):
+                await stray.wait()
+            return
+        cause = f"the server has not finished an earlier change in {self._timeout:g} s"
+        raise OSError(errno.ETIMEDOUT, f"{cause}; check the server, or raise `timeout`")
 
     async def _wait_for_slot(self, patience: Patience | None) -> tuple[SlotTable, int]:
         task = current_task()
@@ -256,13 +278,14 @@ class Channel(ABC):
         with suppress(OSError):
             await self.call_alone(ops.DESTROY_SESSION, table.session)
 
-    async def _resynchronize(self, table: SlotTable, slot: int) -> None:
+    async def _resynchronize(self, table: SlotTable, slot: int, ended: trio.Event) -> None:
         """Find out whether the server took a slot's last request, whose reply nobody saw.
 
         A real request could be mistaken for a copy of that one, so bare SEQUENCEs ask: first with
         the number after it, which draws no cached reply, and then with its own.
         """
         doubted, waited = table.sequences[slot] + 1, 0.0
+        limit = max(self._timeout, self.lease) if ended in self._strays else self._timeout
         while table is self.table:
             try:
                 status = await self._probe(table, slot, doubted + 1)
@@ -275,11 +298,13 @@ class Channel(ABC):
                 status = Status.SEQ_MISORDERED
             if status == Status.OK:
                 break
-            if status != Status.JUKEBOX or waited >= self._timeout:
+            if status != Status.JUKEBOX or waited >= limit:
                 self._retire(table, status)
                 break
             await trio.sleep(delay := busy_delay(waited))
             waited += delay
+        self._strays.discard(ended)
+        ended.set()
         self._release(table, slot)
 
     async def _probe(self, table: SlotTable, slot: int, sequence: int) -> int:

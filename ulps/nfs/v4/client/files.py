@@ -18,6 +18,7 @@ from ...model import (
     Usage,
     Written,
 )
+from ...repeats import Repeats
 from ..wire import operations as ops
 from ..wire.basics import ANONYMOUS, Packed, StateId
 from ..wire.state import READING, WRITING
@@ -59,6 +60,7 @@ class FileOperations(Client):
         self._call = lease.call
         self._locked = holders.by_file
         self._translate = Translator()
+        self._repeats = Repeats(self, lease.watch_for_repeat)
 
     def _change(self, values: list[Any]) -> Change:
         """From the results of a `changing` request."""

@@ -111,8 +111,11 @@ class NameOperations(FileOperations):
         self, who: Credentials, directory: Handle, name: bytes, mode: CreateMode, new: NewAttributes
     ) -> tuple[Node, Change]:
         _check_name(name, Status.EXIST)
-        if mode is not CreateMode.EXCLUSIVE:
-            return await self._open(who, directory, name, state.CreateHow(mode), new)
+        if mode is CreateMode.GUARDED:
+            request = self._open(who, directory, name, state.CreateHow.GUARDED, new)
+            return await self._repeats.make(who, directory, name, FileType.REGULAR, request)
+        if mode is CreateMode.UNCHECKED:
+            return await self._open(who, directory, name, state.CreateHow.UNCHECKED, new)
         early, late = only(new, self._exclusive_attributes & ~_TIMES)
         try:
             how = state.CreateHow.EXCLUSIVE_4_1
@@ -120,7 +123,7 @@ class NameOperations(FileOperations):
         except NfsError as error:
             if error.status not in (Status.NOTSUPP, Status.ATTRNOTSUPP, Status.INVAL):
                 raise
-            return await self._open(who, directory, name, state.CreateHow.GUARDED, new)
+            return await self.create(who, directory, name, CreateMode.GUARDED, new)
         # The server may keep the verifier in the times (RFC 8881, section 18.16.3). Setting them
         # in the same request would erase it before a restarted server could recognize a copy.
         late = late._replace(
@@ -165,8 +168,12 @@ class NameOperations(FileOperations):
             rest = (what, name, packed), None, FILE.mask, directory, FILE.mask
             return await self._ask(_IN_A_DIRECTORY, who, _CREATE, directory, VERSION.mask, *rest)
 
-        values = await self._with_owners(new._replace(size=None), send)
-        return await self._made(who, directory, name, values, after=7)
+        async def make() -> tuple[Node, Change]:
+            values = await self._with_owners(new._replace(size=None), send)
+            return await self._made(who, directory, name, values, after=7)
+
+        target = what[1] if what[0] is FileType.SYMLINK else None
+        return await self._repeats.make(who, directory, name, what[0], make(), target)
 
     async def mkdir(
         self, who: Credentials, directory: Handle, name: bytes, new: NewAttributes
@@ -197,11 +204,13 @@ class NameOperations(FileOperations):
 
     async def remove(self, who: Credentials, directory: Handle, name: bytes) -> Change:
         _check_name(name, Status.ISDIR)
-        return await self._remove(who, _REMOVE, directory, name)
+        request = self._remove(who, _REMOVE, directory, name)
+        return await self._repeats.remove(who, directory, request)
 
     async def rmdir(self, who: Credentials, directory: Handle, name: bytes) -> Change:
         _check_name(name, Status.NOTEMPTY if name == b".." else Status.INVAL)
-        return await self._remove(who, _RMDIR, directory, name)
+        request = self._remove(who, _RMDIR, directory, name)
+        return await self._repeats.remove(who, directory, request)
 
     async def _remove(
         self, who: Credentials, shape: Shape, directory: Handle, name: bytes
@@ -216,6 +225,12 @@ class NameOperations(FileOperations):
     ) -> tuple[Change, Change]:
         _check_name(name, Status.INVAL)
         _check_name(to_name, Status.INVAL)
+        request = self._rename(who, directory, name, to_directory, to_name)
+        return await self._repeats.rename(who, directory, to_directory, to_name, request)
+
+    async def _rename(
+        self, who: Credentials, directory: Handle, name: bytes, to_directory: Handle, to_name: bytes
+    ) -> tuple[Change, Change]:
         before = directory, VERSION.mask, None, to_directory, VERSION.mask
         rest = (name, to_name), FILE.mask, directory, FILE.mask
         try:
@@ -239,6 +254,12 @@ class NameOperations(FileOperations):
         self, who: Credentials, handle: Handle, directory: Handle, name: bytes
     ) -> tuple[Attributes | None, Change]:
         _check_name(name, Status.EXIST)
+        request = self._link(who, handle, directory, name)
+        return await self._repeats.link(who, handle, directory, name, request)
+
+    async def _link(
+        self, who: Credentials, handle: Handle, directory: Handle, name: bytes
+    ) -> tuple[Attributes | None, Change]:
         arguments = handle, None, directory, VERSION.mask, name, FILE.mask, handle, FILE.mask
         values = await self._ask(_LINKING, who, _LINK, *arguments)
         linked = result(values, 8)

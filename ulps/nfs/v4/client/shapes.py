@@ -36,6 +36,7 @@ class Shape:
         self.length = len(self._operations)
         self.needed = 1 + len(needed)
         self.once = once
+        self.changes = once or ops.WRITE in needed or ops.COPY in needed
         self._shorter: dict[int, Shape] = {}
 
     def cut_to(self, length: int) -> "Shape":
