@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 from rdma import Address
+from ulps.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -67,5 +68,5 @@ def parse_network(text: str) -> IPv4Network | IPv6Network:
         host = ip_address(text.partition("/")[0])
         if host == widened.network_address:
             return widened
-        problem = f"write {widened} for the network, or {host} for the one host"
+        problem = printable(f"write {widened} for the network, or {host} for the one host")
     raise OSError(errno.EINVAL, f"cannot allow {text!r}: {problem}")

@@ -55,8 +55,8 @@ def _read(path: Path) -> _Contents | None:
     try:
         body = json.loads(stored[2] if stored else b"")
         stakes = {bytes.fromhex(k): Stake[v.upper()] for k, v in body["clients"].items()}
-        return _Contents(body["listen"], min(int(body["lease"]), MAX_LEASE), stakes)
-    except (ValueError, LookupError, TypeError, AttributeError):
+        return _Contents(body["listen"], min(max(int(body["lease"]), 0), MAX_LEASE), stakes)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
 
 

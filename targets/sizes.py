@@ -4,7 +4,7 @@ import errno
 import re
 from fractions import Fraction
 
-_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*(?:([KMGTP])(?:iB)?|B)?", re.IGNORECASE)
+_SIZE = re.compile(r"(?i)([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*(?a:([KMGTP])(?:iB)?|B)?")
 _MAX_SIZE = (1 << 63) - 1
 
 

@@ -107,6 +107,11 @@ class _Run:
                 "run `ulps perf --listen` there"
             )
         self._grant = GRANT.parse(reply)
+        if self._grant.address + protocol.MAX_IN_FLIGHT >> 64:
+            peer = self._queue_pair.peer_address
+            raise PeerViolationError(
+                f"{peer} offers memory past the last address; check the server"
+            )
 
     async def finish(self, seconds: float) -> float:
         """Return the seconds that it took."""

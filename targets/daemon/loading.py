@@ -11,6 +11,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from ulps.terminal import printable
+
 from . import schema
 from .schema import Configuration
 
@@ -46,7 +48,9 @@ def load(path: Path) -> Configuration:
     except tomllib.TOMLDecodeError as error:
         problem = _syntax_problem(str(error))
     except ValidationError as error:
-        problem = _key_problem(error)
+        problem = printable(_key_problem(error))
+    except ValueError:  # tomllib lets Python's limit on digits through
+        problem = "holds a number that is too long"
     # Raised out here so that the error, which holds the input, does not become the context.
     raise OSError(errno.EINVAL, problem)
 

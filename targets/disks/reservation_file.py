@@ -39,7 +39,7 @@ def load(path: Path) -> Reservations:
         if not stored or stored[2] != _checksum(stored[3]):
             raise ValueError
         return _decode(stored[3])
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise OSError(
             errno.EINVAL,
             f"{str(path)!r} is damaged; restore it, or delete it to drop the disk's reservations",
@@ -93,7 +93,10 @@ def _decode(body: bytes) -> Reservations:
     state = Reservations(kind=stored["type"] and Kind(stored["type"]), persists=True)
     for entry in stored["registrations"]:
         port = InitiatorPort(entry["initiator"], bytes.fromhex(entry["isid"]))
-        state.keys[port] = entry["key"]
+        key = state.keys[port] = entry["key"]
+        str.encode(port.name, errors="surrogateescape")  # raises unless it can go on the wire
+        if type(key) is not int or key >> 64:
+            raise ValueError
         if entry["holds"]:
             state.holder = port
     return state
