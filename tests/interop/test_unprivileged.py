@@ -13,7 +13,7 @@ from tests.support.users import PYTHON_TREES
 HOME = "/scratch/home"
 OWNER, NEIGHBOUR = 4201, 4202
 URL = "nfs+rdma://127.0.0.1:20149/?device=iwarp"
-WORKLOAD_TIMEOUT = 400
+TIMEOUT = 400  # even starting Python is slow under emulation
 
 pytestmark = pytest.mark.xdist_group("unprivileged")  # they share a server and a mount
 
@@ -34,13 +34,13 @@ def owner(linux):
         install -d -o {OWNER} -g {OWNER} {HOME} {HOME}/{{export,mnt,shared}}
     """)
 
-    def run(script, **options):
-        return as_user(linux, OWNER, script, **options)
+    def run(script):
+        return as_user(linux, OWNER, script, timeout=TIMEOUT)
 
     run(f"""
         {ULPS} serve export --listen 127.0.0.1:20149 > urls 2> log &
         echo $! > pid
-        until grep -qx ready urls; do kill -0 $! || {{ cat log; exit 1; }}; sleep 0.2; done
+        until grep -qx ready urls; do kill -0 $! || {{ cat log; exit 1; }}; sleep 1; done
     """)
     yield run
     run("kill $(cat pid) || { cat log; exit 1; }")
@@ -57,7 +57,7 @@ def mounted(owner):
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(owner, name):
     command = f"WORKLOADS_SHRINK=16 {sys.executable} {workloads.__file__} mnt {name}"
-    assert owner(command, timeout=WORKLOAD_TIMEOUT) == f"{name} ok\n"
+    assert owner(command) == f"{name} ok\n"
 
 
 @pytest.mark.usefixtures("mounted")
