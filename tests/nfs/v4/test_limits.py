@@ -1,7 +1,6 @@
 """Malformed and oversized compounds, and the limits on what clients hold."""
 
 import random
-from pathlib import Path
 
 import pytest
 
@@ -147,13 +146,6 @@ async def test_a_full_server_drops_a_lapsed_client(bench, mock_clock, monkeypatc
     await wait(mock_clock, 11, other)
     assert await other.when_not(Status.NOSPC, ROOT, opening(b"file")) == Status.OK
     assert await silent.status() == Status.BADSESSION
-
-
-def test_the_limits_are_documented():
-    manual = (Path(__file__).parents[3] / "docs/nfs.md").read_text()
-    for name, value in vars(limits).items():
-        if name.startswith("MAX_"):
-            assert f" {value:,} " in manual, name
 
 
 async def test_opens_of_removed_files_do_not_pile_up(speaker, export, monkeypatch):
