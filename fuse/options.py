@@ -34,7 +34,7 @@ class Options:
 
 def parse_options(lists: Iterable[str], source_keys: Collection[str]) -> Options:
     flags: set[str] = set()
-    source = {}
+    source: dict[str, str] = {}
     for option in filter(None, ",".join(lists).split(",")):
         key, equals, value = option.partition("=")
         if option in _RECOVERIES:
