@@ -11,7 +11,7 @@ PROGRAMS = ["ganesha.nfsd", "rpcbind", "rpcinfo", "nsenter", "ip"]
 # It ignores a plain IPv4 Bind_addr.
 CONFIGURATION = """
 NFS_CORE_PARAM {{
-    Bind_addr = ::ffff:127.0.0.1; Protocols = 3, 4;
+    Bind_addr = ::ffff:{host}; Protocols = 3, 4;
     Enable_NLM = false; Enable_RQUOTA = false; Enable_UDP = false;
 }}
 NFSV4 {{ Graceless = true; RecoveryRoot = "/run/ganesha"; }}
@@ -23,9 +23,9 @@ EXPORT {{
 """
 
 
-def listening(port):
+def listening(port, host="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((host, port)) == 0
 
 
 def use_private_run_directory():
@@ -34,13 +34,13 @@ def use_private_run_directory():
 
 
 @contextmanager
-def ganesha(directory, scratch):
-    """Serve `directory` under its own path. Call it inside `private_network`."""
+def ganesha(directory, scratch, host="127.0.0.1"):
+    """Serve `directory` under its own path, and yield the process. Call it in `private_network`."""
     # It resolves its address with AI_ADDRCONFIG, which overlooks the usual loopback addresses.
     ip("addr", "replace", "127.0.0.2/8", "dev", "lo")
     ip("addr", "replace", "fd00::2/128", "dev", "lo")
     configuration = scratch / "ganesha.conf"
-    configuration.write_text(CONFIGURATION.format(directory=directory))
+    configuration.write_text(CONFIGURATION.format(directory=directory, host=host))
     log = scratch / "ganesha.log"
     log.touch()
     with background("rpcbind", "-f", preexec_fn=use_private_run_directory) as rpcbind:
@@ -53,7 +53,7 @@ def ganesha(directory, scratch):
                     "NFS-Ganesha",
                 )
                 assert server.poll() is None, log.read_text()
-                run("rpcinfo", "-t", "127.0.0.1", "mountd", 3)
-                yield
+                run("rpcinfo", "-t", host, "mountd", 3)
+                yield server
             finally:
                 end(server, signal.SIGKILL)  # a polite shutdown takes seconds

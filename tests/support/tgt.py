@@ -34,18 +34,18 @@ class Tgt:
 
 
 @contextmanager
-def tgt(image, scratch, *, settings=TUNING, block_size=512):
+def tgt(image, scratch, *, settings=TUNING, block_size=512, host="127.0.0.1", stderr=None):
     """Serve `image` at the `url` of what it yields. Call it inside `private_network`."""
-    peer = Tgt(f"TGT_IPC_SOCKET={os.fspath(scratch)}/tgt")
-    command = ["tgtd", "-f", "--iscsi", "portal=127.0.0.1:3260"]
-    with background("env", peer.environment, *command) as server:
+    peer = Tgt(f"TGT_IPC_SOCKET={os.fspath(scratch)}/tgt", url=f"iscsi://{host}/{NAME}/1")
+    command = ["tgtd", "-f", "--iscsi", f"portal={host}:3260"]
+    with background("env", peer.environment, *command, stderr=stderr) as server:
         try:
             peer.pid = server.pid
             wait_until(lambda: peer.admin("show", "target", check=False).returncode == 0, "tgtd")
             peer.admin("new", "target", "--tid", 1, "-T", NAME)
             unit = ["--tid", 1, "--lun", 1, "-b", image, "--blocksize", block_size]
             peer.admin("new", "logicalunit", *unit)
-            peer.admin("bind", "target", "--tid", 1, "-I", "127.0.0.1")
+            peer.admin("bind", "target", "--tid", 1, "-I", "ALL")
             peer.configure(settings)
             yield peer
         finally:
