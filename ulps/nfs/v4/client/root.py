@@ -106,7 +106,8 @@ async def _walk(lease: Lease, names: list[bytes]) -> tuple[list[_Stop], bool]:
                 lease.who, _LOOKUP, stops[-1].handle, name, None, _FACTS.mask
             )
         except NfsError as error:
-            if error.status == Status.WRONGSEC:
+            # PERM is Linux's answer to a client whose port is not reserved.
+            if error.status in (Status.WRONGSEC, Status.PERM):
                 raise
             return stops, True
         stops.append(_Stop(handle, *_FACTS.read(facts)))
