@@ -166,6 +166,7 @@ class Reconnector(Generic[C]):
                 if overdue := [call for call in waits if waits[call] + _NEARLY >= self._timeout]:
                     for call in overdue:
                         call.fail(self._timeout_error())
+                        del waits[call]
                     if silence + _NEARLY >= self._timeout:
                         self._drop_link()
                 elif since_retry + _NEARLY >= self._retries.wait(retries):

@@ -192,6 +192,17 @@ async def test_failed_commit_never_turns_into_success(autojump_clock, nursery):
     assert writer.clean
 
 
+async def test_failed_stable_write_never_turns_into_success(autojump_clock, nursery):
+    client = Memory()
+    client.errors[0] = error_for(Status.IO)
+    writer = Writeback(client, nursery).open(b"f")
+    await writer.write(NOBODY, 0, b"x")
+    for _ in range(2):
+        with raises_errno(errno.EIO):
+            await writer.commit()
+    assert client.calls == [(0, 1, Stability.FILE_SYNC)]
+
+
 async def test_discarded_writes_are_not_sent_again(autojump_clock, nursery):
     client = Memory()
     writer = Writeback(client, nursery).open(b"f")

@@ -32,6 +32,7 @@ MAX_UNSTABLE_RESENDS = 2
 """After this many in a row, writes go as FILE_SYNC, which no restart can undo."""
 
 _BOOKKEEPING = 512  # charged for each write, so that tiny ones are limited too
+_SYNC_ERRORS = errno.EIO, errno.ENOSPC, errno.EDQUOT
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
@@ -283,10 +284,14 @@ class FileWriter:
         return Stability.UNSTABLE
 
     async def _send(self, write: _Write) -> None:
-        cost = _cost([write])
+        cost, stability = _cost([write]), self._stability_for(write)
         try:
-            stable, verifiers = await self._send_whole(write, self._stability_for(write))
+            stable, verifiers = await self._send_whole(write, stability)
         except OSError as error:
+            # Such a write stands in for a COMMIT, so its failure must last as that one's would.
+            write.was_acknowledged |= (
+                stability != Stability.UNSTABLE and error.errno in _SYNC_ERRORS
+            )
             self._fail(error, [write])
         except trio.Cancelled:
             self._fail(_closed_error(), [write])
