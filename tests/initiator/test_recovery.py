@@ -58,7 +58,6 @@ async def test_raw_command_is_not_sent_again(portal, store, device):
     [
         ({"accounts": [Account("user", b"another secret")]}, errno.EACCES),
         ({"denial": "a rule"}, errno.EACCES),
-        ({"names": []}, errno.ENOENT),
     ],
 )
 async def test_a_denied_reconnection_fails_calls_with_its_cause(portal, device, change, number):
@@ -68,6 +67,17 @@ async def test_a_denied_reconnection_fails_calls_with_its_cause(portal, device, 
             await disk.pread(512, 0)
         portal.server.offer(offering(device))
         assert await disk.pread(512, 0) == bytes(512)
+
+
+async def test_calls_wait_for_a_target_that_its_portal_does_not_have_yet(portal, device, caplog):
+    async with ulps.open_disk(portal.url()) as disk, trio.open_nursery() as nursery:
+        portal.server.offer(offering(device, names=[]))
+        caplog.clear()
+        nursery.start_soon(disk.pwrite, b"x" * 512, 0)
+        while len(caplog.records) < 2:  # noqa: ASYNC110 (each refused login is logged)
+            await trio.sleep(0.01)
+        portal.server.offer(offering(device))
+    assert device.seen.count(Opcode.WRITE_16) == 1
 
 
 async def test_no_call_goes_to_a_disk_that_took_the_place_of_ours(portal):

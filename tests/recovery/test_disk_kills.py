@@ -12,7 +12,7 @@ from tests.mount.mounts import mounted
 from tests.recovery import disk_load
 from tests.recovery.crashes import crash_repeatedly, time_for_kills
 from tests.recovery.disk_load import SIZE, WORKERS, steps
-from tests.support.commands import PATIENCE
+from tests.support.commands import PATIENCE, end
 from tests.support.requirements import require_fuse
 from tests.support.targets import Target
 
@@ -59,7 +59,10 @@ def test_through_the_mount(target, image, transport, tmp_path):
         # Not this process: starting the target would close a copy of a descriptor, and wait.
         command = sys.executable, Path(disk_load.__file__), mount.path / "disk", image, progress
         with subprocess.Popen(command, stdin=subprocess.PIPE) as load:
-            crash_repeatedly(target, lambda: progress.stat().st_size)
-            load.stdin.close()
-            assert load.wait(PATIENCE) == 0
+            try:
+                crash_repeatedly(target, lambda: progress.stat().st_size)
+                load.stdin.close()
+                assert load.wait(PATIENCE) == 0
+            finally:
+                end(mount.process)  # Nothing else frees a load that waits for a dead target.
     assert mount.process.returncode == 0

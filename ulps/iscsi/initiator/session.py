@@ -32,7 +32,8 @@ Inspection: TypeAlias = Callable[[Connection], Awaitable[None]]
 class Session(Reconnector[Command]):
     connection: Connection
     """The latest, which may have ended."""
-    _refusals = frozenset({errno.EACCES, errno.ENOENT, errno.ESTALE})
+    # Not ENOENT: a server that is starting may listen before it has its targets, as tgt does.
+    _refusals = frozenset({errno.EACCES, errno.ESTALE})
 
     def __init__(
         self, source: Source, dial: _Dial, nursery: trio.Nursery, inspect: Inspection | None
