@@ -72,7 +72,8 @@ def start_client(site):
 
 def ask_client(site, job, pids, **arguments):
     """Have client.py do a job, and return its `Meter`."""
-    process = site.keep("client", lambda: start_client(site), client=True)
+    # A process for each kind, so that what a command sets up never reaches the API's client.
+    process = site.keep(("client", job), lambda: start_client(site), client=True)
     process.stdin.write(json.dumps([job, pids, arguments]).encode() + b"\n")
     return Meter(**json.loads(next_line(process)))
 

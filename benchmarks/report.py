@@ -34,7 +34,7 @@ def caption(mebibytes, rounds):
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
         f"Linux {platform.release().partition('-')[0]}, Python {platform.python_version()}, "
         + (f"`rmem_max` {rmem_max.read_text().strip()}, " if rmem_max.exists() else "")
-        + f"a {mebibytes} MiB file. Medians of {rounds} (lowest-highest)."
+        + f"files of {mebibytes} MiB. Medians of {rounds} (lowest-highest)."
     )
 
 
