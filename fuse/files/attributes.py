@@ -1,12 +1,13 @@
 """Attributes, between the kernel's form and the server's."""
 
-import os
 import stat
 import time
 
 import pyfuse3
 
 from ulps.nfs.model import NOW, Attributes, FileType, Limits, NewAttributes, Usage
+from ulps.nfs.status import device_number
+from ulps.pipeline import MAX_OFFSET
 
 FORMAT_OF_TYPE = {
     FileType.REGULAR: stat.S_IFREG,
@@ -30,14 +31,14 @@ def kernel_attributes(number: int, attributes: Attributes) -> pyfuse3.EntryAttri
     entry.st_nlink = attributes.nlink
     entry.st_uid = attributes.uid
     entry.st_gid = attributes.gid
-    entry.st_size = attributes.size
+    entry.st_size = min(attributes.size, MAX_OFFSET)
     entry.st_blocks = (attributes.used + 511) // 512
     entry.st_blksize = _PREFERRED_IO
     entry.st_atime_ns = attributes.atime_ns
     entry.st_mtime_ns = attributes.mtime_ns
     entry.st_ctime_ns = attributes.ctime_ns
     if attributes.type in (FileType.BLOCK_DEVICE, FileType.CHARACTER_DEVICE):
-        entry.st_rdev = os.makedev(attributes.major, attributes.minor)
+        entry.st_rdev = device_number(attributes)
     return entry
 
 

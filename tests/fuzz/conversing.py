@@ -3,6 +3,7 @@
 A `Protocol` has both ends. On RDMA, the first message in each direction is the private data.
 """
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -17,6 +18,7 @@ from tests.fuzz.puppet import PuppetDevice, PuppetRequest
 from tests.fuzz.sandbox import await_turn, refusal, replaced, run_sandboxed, settle, socket_pair
 
 PAUSE_SECONDS = 7
+MAX_PRIVATE_DATA = 196
 OVER_RDMA = 1
 """The lowest bit of the options."""
 
@@ -50,53 +52,41 @@ class Steps:
         return isinstance(error, self._errors) and not isinstance(error, TimeoutError)
 
 
-def _as_it_is(message):
-    return message
+def _offer(protocol, far, message):
+    far.drain()
+    return far.offer(message.body if message.flags & RAW else protocol.mend(message.body))
 
 
-async def _feed(messages, prepare, deliver):
-    for message in messages:
-        await await_turn(message, PAUSE_SECONDS)
-        if not deliver(prepare(message)):
-            break
-    await settle()
-
-
-async def _feed_socket(protocol, messages, far, prepare=_as_it_is):
-    def deliver(message):
-        far.drain()
-        return far.offer(message.body if message.flags & RAW else protocol.mend(message.body))
-
-    await _feed(messages, prepare, deliver)
-    far.close()
-
-
-async def _feed_queue_pair(messages, queue_pair, prepare=_as_it_is):
-    await _feed(messages, prepare, queue_pair.hear)
-    queue_pair.close()
-
-
-def _private_data(messages):
-    return next(messages, Message(b"")).body[:196]
+def _private_data(message):
+    return message.body[:MAX_PRIVATE_DATA]
 
 
 async def play_to_server(protocol, options, messages):
     """The server must finish with the connection once the peer has left."""
-    messages = iter(messages)
+
+    async def feed(messages, deliver, close):
+        prepare = getattr(server, "prepare", lambda message: message)
+        for message in messages:
+            await await_turn(message, PAUSE_SECONDS)
+            if not deliver(prepare(message)):
+                break
+        await settle()
+        close()
+
     async with protocol.open_server(options) as server:
-        prepare = getattr(server, "prepare", _as_it_is)
         if options & OVER_RDMA:
+            first, *messages = messages or [Message(b"")]
             async with PuppetDevice().running() as device, trio.open_nursery() as nursery:
-                request = PuppetRequest(device, _private_data(messages))
+                request = PuppetRequest(device, _private_data(first))
                 nursery.start_soon(server.serve_rdma, request)
                 await settle()
-                if request.queue_pair:
-                    await _feed_queue_pair(messages, request.queue_pair, prepare)
+                if queue_pair := request.queue_pair:
+                    await feed(messages, queue_pair.hear, queue_pair.close)
         else:
             with socket_pair() as (near, far):
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(server.serve_stream, near)
-                    await _feed_socket(protocol, messages, far, prepare)
+                    await feed(messages, partial(_offer, protocol, far), far.close)
 
 
 @asynccontextmanager
@@ -119,20 +109,34 @@ async def _dialling(on_socket, on_queue_pair):
 
 
 async def play_to_client(protocol, options, messages):
-    """A client that connects again gets the messages that are left."""
-    left = list(messages)
-    messages = (left.pop(0) for _ in range(len(left)))
+    """Each message goes to the client's newest connection. After the last, all of them close."""
+    left, connections = deque(messages), []
+
+    def add(nursery, deliver, close):
+        if not connections:
+            nursery.start_soon(feed)
+        connections.append((deliver, close))
+
+    async def feed():
+        while connections:
+            await (await_turn(left[0], PAUSE_SECONDS) if left else settle())
+            deliver, close = connections[-1]
+            if left and deliver(left[0]):
+                left.popleft()
+            else:
+                connections.pop()
+                close()
 
     def on_socket(nursery, far):
         if not left:
             raise refusal()
-        nursery.start_soon(_feed_socket, protocol, messages, far)
+        add(nursery, partial(_offer, protocol, far), far.close)
 
     async def on_queue_pair(nursery, queue_pair, private_data):
         if not left:
             return None
-        nursery.start_soon(_feed_queue_pair, messages, queue_pair)
-        return _private_data(messages)
+        add(nursery, queue_pair.hear, queue_pair.close)
+        return _private_data(left.popleft())
 
     async with _dialling(on_socket, on_queue_pair):
         with suppress(*protocol.errors):

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tests.fuzz.conversing import play_to_client
-from tests.fuzz.inputs import Scenario
+from tests.fuzz.inputs import Message, Scenario
 from tests.fuzz.nfs import NFS, recordings
 from ulps.nfs.errors import Status
 from ulps.rpc import messages as rpc
@@ -21,6 +21,19 @@ def _replacing(messages, index, body):
     return [*messages[:index], messages[index]._replace(body=body), *messages[index + 1 :]]
 
 
+def _through_rpcbind(v3):
+    """The server has no MOUNT on this port, and each new connection counts from a new XID."""
+    null, exports, root, unmounted, *rest = (message.body[4:] for message in v3)
+    refusal = rpc.REPLY_HEADER.to_bytes((0, rpc.REPLY, _REFUSALS[2]))[4:]
+    port = null + (635).to_bytes(4)
+    numbered = [(0, null), (1, refusal), (1, port), (2, exports), (3, root), (4, unmounted)]
+    first = int.from_bytes(v3[0].body[:4])
+    return [
+        Message((first + number).to_bytes(4) + body)
+        for number, body in [*numbered, *enumerate(rest, 2)]
+    ]
+
+
 def _seeds():
     """Recordings, and the same with refusals that our server had no cause for."""
     for options, recording in recordings().items():
@@ -29,6 +42,7 @@ def _seeds():
     for body in _REFUSALS:
         xid = int.from_bytes(v3[1].body[:4])
         yield 0, _replacing(v3, 1, rpc.REPLY_HEADER.to_bytes((xid, rpc.REPLY, body)))
+    yield 0, _through_rpcbind(v3)
     error = over_rdma[3].body[:12] + rdma_wire.Kind.ERROR.to_bytes(4) + (2).to_bytes(4)
     yield 1, _replacing(over_rdma, 3, error)
     for index, name in enumerate(_SETBACKS, len(v4) - 8):

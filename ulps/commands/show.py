@@ -156,15 +156,19 @@ def _long_lines(files: list[_Described]) -> list[str]:
     for file, row in zip(files, numbers, strict=True):
         mode = stat_module.filemode(file.status.st_mode)
         cells = " ".join(f"{number:{width}}" for number, width in zip(row, widths, strict=True))
-        time = _local_time(file.status.st_mtime_ns)
-        lines.append(f"{mode} {cells} {time:%Y-%m-%d %H:%M} {file.title}")
+        time = _local_time(file.status.st_mtime_ns, "%Y-%m-%d %H:%M")
+        lines.append(f"{mode} {cells} {time} {file.title}")
     return lines
 
 
-def _local_time(nanoseconds: int) -> datetime:
-    return datetime.fromtimestamp(nanoseconds // NANOSECONDS).astimezone()
+def _local_time(nanoseconds: int, form: str) -> str:
+    """Like ls(1), in seconds since 1970 if the calendar does not reach that far."""
+    seconds = nanoseconds // NANOSECONDS
+    try:
+        return datetime.fromtimestamp(seconds).astimezone().strftime(form)
+    except (ValueError, OverflowError, OSError):
+        return str(seconds)
 
 
 def _exact_time(nanoseconds: int) -> str:
-    time = _local_time(nanoseconds)
-    return f"{time:%Y-%m-%d %H:%M:%S}.{nanoseconds % NANOSECONDS:09} {time:%z}"
+    return _local_time(nanoseconds, f"%Y-%m-%d %H:%M:%S.{nanoseconds % NANOSECONDS:09} %z")

@@ -23,6 +23,10 @@ _FRAGMENT = 4096  # NFS counts space in bytes, `statvfs` in blocks
 _MAKEDEV_MASK = 0x7FFFFFFF  # `os.makedev` takes C ints
 
 
+def device_number(attributes: Attributes) -> int:
+    return os.makedev(attributes.major & _MAKEDEV_MASK, attributes.minor & _MAKEDEV_MASK)
+
+
 def stat_result(attributes: Attributes, limits: Limits) -> os.stat_result:
     times = {
         "st_atime": attributes.atime_ns,
@@ -42,7 +46,7 @@ def stat_result(attributes: Attributes, limits: Limits) -> os.stat_result:
     extras = {
         "st_blksize": limits.max_write,
         "st_blocks": -(-attributes.used // _SECTOR),
-        "st_rdev": os.makedev(attributes.major & _MAKEDEV_MASK, attributes.minor & _MAKEDEV_MASK),
+        "st_rdev": device_number(attributes),
         **{name: time // NANOSECONDS + time % NANOSECONDS * 1e-9 for name, time in times.items()},
         **{f"{name}_ns": time for name, time in times.items()},
     }
