@@ -1,6 +1,7 @@
 """Crowds, churn and huge directories, against a server process. Needs root for its namespace."""
 
 import argparse
+import gc
 import os
 import re
 import resource
@@ -24,6 +25,7 @@ from tests.support.commands import Server, wait_until
 from tests.support.namespaces import private_network
 from tests.support.targets import Target
 from tests.support.transports import TRANSPORTS
+from ulps.iscsi import pdus
 from ulps.nfs.v3 import wire
 from ulps.rpc.client import open_rpc_client
 from ulps.rpc.credentials import NOBODY
@@ -33,6 +35,7 @@ from ulps.rpc.tcp import connect_over_tcp
 MIB = 1 << 20
 DEPTH = 4
 AT_ONCE = 8
+PROTOCOLS = "nfs", "disk"
 PATIENCE = 600
 
 # The `ulps` command, which on SIGUSR1 counts its tasks and objects.
@@ -112,6 +115,29 @@ async def open_data(server, transport, number):
         yield file
 
 
+def open_fabric(transport):
+    return nullcontext() if transport == "tcp" else rdma.open_device(transport)
+
+
+async def log_in(server, device, number):
+    """A session that costs this process far less than a `Disk`."""
+    if device is None:
+        link = TcpWire(await trio.open_tcp_stream(server.host, server.port))
+    else:
+        link = IserWire(device)
+        await rdma.connect(link.queue_pair, server.host, server.port, private_data=b"\x80\0\0\0")
+    script = Script(link, target=server.iqn, isid=number.to_bytes(6))
+    assert await script.log_in() == 0
+    return script
+
+
+async def answer_pings(script):
+    while True:
+        ping, _ = await script.receive()
+        answer = pdus.NopOut(task_tag=pdus.NO_TAG, transfer_tag=ping.transfer_tag)
+        await script.send(answer._replace(immediate=True, cmd_sn=script.cmd_sn))
+
+
 async def crowd(server, transport, idle, busy, rounds):
     """Returns the server's peak memory, in MiB."""
     block, start, leave = b"x" * MIB, trio.Event(), trio.Event()
@@ -121,6 +147,15 @@ async def crowd(server, transport, idle, busy, rounds):
         for _ in range(rounds):
             await data.pwrite(block, offset)
             assert await data.pread(MIB, offset) == block
+
+    async def idle_initiator(number):
+        async with connecting:
+            script = await log_in(server, device, number)
+        connected.release()
+        async with open_background_nursery() as pings:
+            pings.start_soon(answer_pings, script)
+            await leave.wait()
+        script.wire.close()
 
     async def client(number):
         await connecting.acquire()
@@ -136,9 +171,10 @@ async def crowd(server, transport, idle, busy, rounds):
                 finished.release()
             await leave.wait()
 
-    async with trio.open_nursery() as clients:
+    async with open_fabric(transport) as device, trio.open_nursery() as clients:
         for number in range(idle + busy):
-            clients.start_soon(client, number)
+            is_light = number >= busy and isinstance(server, Target)
+            clients.start_soon(idle_initiator if is_light else client, number)
         for _ in range(idle + busy):
             await connected.acquire()
         start.set()
@@ -157,21 +193,14 @@ async def churn(server, transport, cycles):
         async with open_rpc_client(partial(connect, *address), server.address, PATIENCE) as rpc:
             await rpc.call(wire.NULL, NOBODY, None)
 
-    async def log_in(device, number):
-        if device is None:
-            link = TcpWire(await trio.open_tcp_stream(*address))
-        else:
-            link = IserWire(device)
-            await rdma.connect(link.queue_pair, *address, private_data=b"\x80\0\0\0")
-        assert await Script(link, target=server.iqn, isid=number.to_bytes(6)).log_in() == 0
-        link.close()
-
     async def cycle(device):
         for number in numbers:
-            await (log_in(device, number) if isinstance(server, Target) else call(device))
+            if isinstance(server, Target):
+                (await log_in(server, device, number)).wire.close()
+            else:
+                await call(device)
 
-    opening = nullcontext() if transport == "tcp" else rdma.open_device(transport)
-    async with opening as device, trio.open_nursery() as nursery:
+    async with open_fabric(transport) as device, trio.open_nursery() as nursery:
         for _ in range(AT_ONCE):
             nursery.start_soon(cycle, device)
 
@@ -198,15 +227,15 @@ async def listing(server, route, name, entries):
         return cpu_seconds_of(server) - before, max(waits)
 
 
-def report_crowd(scratch, transport):
-    for protocol in ("nfs", "disk"):
+def report_crowd(scratch, transport, protocols):
+    for protocol in protocols:
         with serving(protocol, scratch) as server:
             peak = trio.run(crowd, server, transport, 1000, 100, 2)
             yield f"{protocol}: {peak:.0f} MiB at the peak"
 
 
-def report_churn(scratch, transport):
-    for protocol in ("nfs", "disk"):
+def report_churn(scratch, transport, protocols):
+    for protocol in protocols:
         with serving(protocol, scratch) as server:
             counts = [census_of(server)]
             for _ in range(2):
@@ -218,7 +247,9 @@ def report_churn(scratch, transport):
             )
 
 
-def report_listing(scratch, transport):
+def report_listing(scratch, transport, protocols):
+    if "nfs" not in protocols:
+        return
     sizes = 20_000, 200_000
     for size in sizes:
         if not (directory := scratch / "export" / str(size)).exists():
@@ -244,7 +275,10 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
     parser.add_argument("--load", action="append", choices=LOADS, help="default: all")
     parser.add_argument("--transport", action="append", choices=TRANSPORTS, help="default: all")
+    parser.add_argument("--protocol", action="append", choices=PROTOCOLS, help="default: all")
     arguments = parser.parse_args()
+    protocols = arguments.protocol or PROTOCOLS
+    gc.set_threshold(50_000)  # Only here, where a thousand clients share one process.
     if os.geteuid():
         parser.error("a private network needs root; run it with sudo")
     os.environ["PATH"] += ":/usr/sbin:/sbin"
@@ -253,7 +287,7 @@ def main():
     with private_network(), tempfile.TemporaryDirectory(prefix="ulps-", dir="/var/tmp") as scratch:
         for load in arguments.load or LOADS:
             for transport in arguments.transport or TRANSPORTS:
-                for line in LOADS[load](Path(scratch), transport):
+                for line in LOADS[load](Path(scratch), transport, protocols):
                     print(f"{load} over {transport}, {line}", flush=True)
 
 
