@@ -36,7 +36,7 @@ class Unflushed:
 
     def __init__(self, block_size: int, epoch: bytes) -> None:
         self.changes = 0
-        """The commands that have ended and may have changed blocks."""
+        """Those that the target has acknowledged."""
         self._flushed = 0
         self._epoch = epoch
         self._sample_size = max(SAMPLE_SIZE // block_size, 1) * block_size
@@ -54,10 +54,8 @@ class Unflushed:
         if not self._epoch:
             sample = _Sample(start, start + length)
             self._samples.append(sample)
-        try:
-            answer = await command
-        finally:
-            self.changes += 1
+        answer = await command
+        self.changes += 1
         if sample is not None:
             sample.number, sample.head = self.changes, bytes(memoryview(data)[: self._sample_size])
         return answer
