@@ -1,12 +1,15 @@
 """open-iscsi and Linux's iSER and TCP drivers use our target."""
 
 import random
+import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
-from tests.interop.links import RDMA_LINKS, over
+from tests.interop.links import RDMA_LINKS, RXE, SIW, TCP, over
 from tests.interop.linux import GuestError
+from tests.recovery.crashes import crash_repeatedly
 from tests.support.commands import run
 from tests.support.targets import Target
 from tests.support.trees import MIB
@@ -18,6 +21,7 @@ PORTAL_GROUP = 1
 DISK = "/dev/sda"
 MOUNTPOINT = "/scratch/disk"  # as guest/iscsi-initiator.sh makes it
 LOGIN_REFUSED = 24  # iscsiadm's ISCSI_ERR_LOGIN_AUTH_FAILED
+LOST_CONNECTION = re.compile(r"iser: |connection\d+:0: |siw")
 
 
 class Initiator:
@@ -102,6 +106,36 @@ def test_ext4_is_made_and_filled(linux, serving, traffic, image, tmp_path):
     run("debugfs", "-R", f"rdump / {files}", image)
     assert (files / "large").read_bytes() == data[: int(size)]
     assert all((files / f"small{n}").read_text() == f"{n}\n" for n in range(1, 101))
+
+
+@over(SIW, RXE, TCP)
+def test_writes_outlive_a_killed_target(linux, image, link, tmp_path):
+    generator = random.Random(1)
+    for name in "ab":
+        (tmp_path / name).write_bytes(generator.randbytes(MIB))
+    load = f"""
+        until [ -e /scratch/stop ]; do
+            for data in {tmp_path}/{{a,b}}; do
+                dd if=$data of={DISK} bs=64k oflag=direct conv=fsync status=none
+                dd if={DISK} bs=1M count=1 iflag=direct status=none | cmp - $data
+            done
+        done
+        rm /scratch/stop
+    """
+    options = "--iqn", NAME, "--allow", link.guest, "--device", link.device
+    with (
+        Target(image, *options, host=link.host) as target,
+        Initiator(linux, target.address, link.device).logged_in(),
+        ThreadPoolExecutor() as pool,
+    ):
+        writing = pool.submit(linux.run, load)
+        try:
+            crash_repeatedly(target, lambda: image.stat().st_mtime_ns, kills=1)
+        finally:
+            linux.run("touch /scratch/stop")
+        writing.result()
+    assert image.read_bytes()[:MIB] == (tmp_path / "b").read_bytes()
+    assert [line for line in linux.take_kernel_errors() if not LOST_CONNECTION.search(line)] == []
 
 
 @over(*RDMA_LINKS)

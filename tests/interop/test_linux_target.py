@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+import trio
 
 import ulps
+from tests.interop.links import RXE, SIW, TCP, over
 from tests.support.commands import run_ulps
 from tests.support.namespaces import ip
 from tests.support.trees import MIB
@@ -23,6 +25,7 @@ ACCOUNT = "alice%alices-secret-1@"
 MUTUAL = "target_user=lio&target_secret=the-secret-of-lio"
 
 REFUSAL = re.compile("negotiation failed|not authorized|CHAP")
+INTERRUPTION = re.compile("Unable to locate Target Portal Group|negotiation failed|isert: ")
 ISER_PORT = 3260
 TCP_PORT = 3261  # siw's port is a TCP port, so the two cannot share one
 
@@ -84,6 +87,25 @@ async def test_writes_of_any_size_reach_the_backing_file(linux, url_of, traffic)
         expected[510:515] = b"linux"
         assert await disk.pread(len(expected) - 1, 1) == expected[1:]
     traffic.check_full_packets()
+
+
+@over(SIW, RXE, TCP)
+async def test_writes_outlive_a_restart_of_the_target(linux, url_of):
+    async def restart():
+        nonlocal restarted
+        switch = f"/sys/kernel/config/target/iscsi/{OPEN}/tpgt_1/enable"
+        await trio.to_thread.run_sync(linux.run, f"echo 0 > {switch}; sleep 1; echo 1 > {switch}")
+        restarted = True
+
+    generator, expected, restarted = random.Random(3), bytearray(MIB), False
+    async with ulps.open_disk(url_of(f"/{OPEN}/0")) as disk, trio.open_nursery() as nursery:
+        nursery.start_soon(restart)
+        while not restarted:
+            offset = generator.randrange(MIB - 20_000)
+            expected[offset : offset + 20_000] = data = generator.randbytes(20_000)
+            await disk.pwrite(data, offset)
+    assert_image_starts_with(linux, expected)
+    assert [line for line in linux.take_kernel_errors() if not INTERRUPTION.search(line)] == []
 
 
 async def test_acl_takes_its_initiator_with_mutual_chap(linux, url_of):
