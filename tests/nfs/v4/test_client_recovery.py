@@ -12,6 +12,7 @@ from ulps.nfs.errors import Status
 from ulps.nfs.model import NewAttributes
 from ulps.nfs.v4.wire import operations as ops
 from ulps.nfs.v4.wire.sessions import Notice
+from ulps.nfs.v4.wire.state import BOTH, WANT_NO_DELEGATION, Claim
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +103,16 @@ async def test_locks_are_reclaimed_after_each_restart(bench, file):
             assert file.read_bytes() == data
         free = [await is_free(bench, at, exclusive=False) for at in (9, 10, 20, 30, 1 << 50)]
         assert free == [False, True, False, True, False]
+
+
+async def test_reclaim_declines_a_delegation_like_any_open(bench, meddler):
+    async with client_of(bench) as client:
+        await (await owner_on(client)).lock(0, 0, exclusive=True)
+        await bench.serve()
+        await client.getattr(ME, client.root)
+    opens = [request[ops.OPEN.number] for request in meddler.sent(ops.OPEN)]
+    assert {each.claim[0] for each in opens} == {Claim.HANDLE, Claim.PREVIOUS}
+    assert {each.access for each in opens} == {BOTH | WANT_NO_DELEGATION}
 
 
 async def test_refused_reclaim_loses_every_lock_of_the_owner(bench, meddler, file):

@@ -212,7 +212,8 @@ class Holder(Locks):
             claim = (
                 (wire.Claim.PREVIOUS, wire.Delegation.NONE) if own else (wire.Claim.HANDLE, None)
             )
-            access = self.access if own else self.access | wire.WANT_NO_DELEGATION
+            # Unless told not to, Linux grants a delegation even to a reclaim that names none.
+            access = self.access | wire.WANT_NO_DELEGATION
             owner = Owner(self._lease.client_id, self._owner)
             opening = wire.OpenArguments(0, access, 0, owner, None, claim)
             try:
