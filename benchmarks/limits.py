@@ -79,11 +79,16 @@ def census_of(server):
     return Census(descriptors, *map(int, counts()[-1]), mebibytes_of(server, "VmRSS"))
 
 
+def has_leaked(census, fresh):
+    """Finished tasks are counted too, and a local variable may hold the last one."""
+    return census.descriptors > fresh.descriptors or census.tasks > fresh.tasks + 2
+
+
 def settled_census(server, fresh, seconds=30):
     """Once the server is back to the descriptors and tasks of `fresh`, or time is up."""
     deadline = time.monotonic() + seconds
-    while (census := census_of(server))[:2] != fresh[:2] and time.monotonic() < deadline:
-        time.sleep(0.2)
+    while has_leaked(census := census_of(server), fresh) and time.monotonic() < deadline:
+        time.sleep(0.5)
     return census
 
 
