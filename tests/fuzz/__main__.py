@@ -65,6 +65,7 @@ def main(harness, directory, seconds="600"):
 
     # libFuzzer's own limits on time count the wall clock, so this one is only for a blocked call.
     flags = [f"-max_len={MAX_LENGTH}", "-timeout=1800", f"-artifact_prefix={directory}/"]
+    flags.append("-handle_xfsz=0")  # the NFS server's files have a limit, which gives it EFBIG
     atheris.Setup([sys.argv[0], str(corpus), *flags], test_one, custom_mutator=mutate_either_way)
     atheris.Fuzz()
 

@@ -1,5 +1,6 @@
 """NFS status codes, and the `OSError`s that stand for them."""
 
+import copy
 import enum
 import errno
 import functools
@@ -177,3 +178,8 @@ def status_of(error: OSError) -> int:
     if isinstance(error, NfsError):
         return error.status
     return _STATUS_OF_ERRNO.get(error.errno, Status.IO)
+
+
+def copy_of(error: OSError) -> OSError:
+    """Each caller gets its own exception, to give a file name and a traceback."""
+    return copy.copy(error) if isinstance(error, NfsError) else OSError(error.errno, error.strerror)

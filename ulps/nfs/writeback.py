@@ -4,7 +4,6 @@ A server that restarts may forget what it acknowledged as unstable. It shows tha
 verifier, and the client must then send it all again (RFC 1813, sections 3.3.7 and 3.3.21).
 """
 
-import copy
 import errno
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,7 +16,7 @@ import trio
 
 from ..rpc.credentials import Credentials
 from .client import Client
-from .errors import NfsError, Status, error_for
+from .errors import NfsError, Status, copy_of, error_for
 from .model import MAX_TRANSFER, Change, Handle, Stability
 from .transfer import read_range
 
@@ -208,7 +207,7 @@ class FileWriter:
     def _raise_failure_after(self, known: int) -> None:
         if self._failure and self._failures > known:
             self._failures_raised = self._failures
-            raise _copy_of(self._failure)
+            raise copy_of(self._failure)
 
     def _enqueue(self, who: Credentials, offset: int, data: memoryview) -> None:
         tail = self._queued[-1] if self._queued else None
@@ -380,8 +379,3 @@ class FileWriter:
 
 def _closed_error() -> OSError:
     return OSError(errno.ECANCELED, "the client was closed before the data was stable")
-
-
-def _copy_of(error: OSError) -> OSError:
-    """Each caller gets its own exception, to give a file name and a traceback."""
-    return copy.copy(error) if isinstance(error, NfsError) else OSError(error.errno, error.strerror)

@@ -4,7 +4,6 @@ import errno
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from copy import copy
 from typing import Any, TypeAlias
 
 import outcome
@@ -15,7 +14,7 @@ from ....framing import protocol_error
 from ....rpc.client import RpcClient
 from ....rpc.credentials import Credentials
 from ...client import busy_delay
-from ...errors import Status, error_for
+from ...errors import Status, copy_of, error_for
 from ..wire import operations as ops
 from ..wire.compound import Call, Operation, Reply, compound_of
 from ..wire.sessions import Notice
@@ -255,7 +254,7 @@ class Channel(ABC):
     def _fail_waiting(self, error: OSError) -> None:
         waiting, self._waiting = self._waiting, {}
         for task in waiting:
-            reschedule(task, outcome.Error(copy(error)))
+            reschedule(task, outcome.Error(copy_of(error)))
 
     def _release(self, table: SlotTable, slot: int) -> None:
         table.give_back(slot)
