@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import trio
 
@@ -27,3 +30,20 @@ async def test_waiting_without_detaching_is_reported():
     async with trio.open_nursery() as nursery:
         with pytest.raises(RuntimeError, match="detach"):
             inline.start(nursery, handler())
+
+
+async def test_failure_in_a_thread_keeps_nothing_alive():
+    references = []
+
+    def fail():
+        held = set()
+        references.append(weakref.ref(held))
+        raise OSError("full")
+
+    gc.disable()
+    try:
+        with pytest.raises(OSError, match="full"):
+            await inline.in_thread(fail)
+        assert references[0]() is None
+    finally:
+        gc.enable()

@@ -6,6 +6,7 @@ moves it to a task of its own.
 """
 
 import threading
+import traceback
 import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
@@ -48,7 +49,13 @@ def detach() -> Generator[object, None, None]:
 async def in_thread(function: Callable[..., T], *arguments: object) -> T:
     """Detach, then run blocking `function` in a worker thread."""
     await detach()
-    return await trio.to_thread.run_sync(function, *arguments)
+    try:
+        return await trio.to_thread.run_sync(function, *arguments)
+    except Exception as error:
+        # trio leaves the error in a cycle, whose frames would keep a deleted file open and its
+        # room taken until the collector happened to run.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 async def _finish(handler: Coroutine[Any, Any, None]) -> None:

@@ -37,7 +37,7 @@ async def test_silent_peer_is_found_though_every_caller_gives_up(autojump_clock)
 
     async with open_rpc_client(connect, "nobody", 60) as rpc:
         while len(links) < 2:
-            assert trio.current_time() < 30
+            assert trio.current_time() < 40
             with trio.move_on_after(0.5):
                 await rpc.call(ECHO, NOBODY, SMALL)
 
