@@ -17,12 +17,13 @@ def server_for(link, version, export, *, ipv6=False):
 
 
 @contextmanager
-def mounted(linux, server, link, version):
+def mounted(linux, server, link, version, *more_options):
     """Yields a function that runs a script in the mount. Linux must choose 4.2 by itself."""
     linux.take_role("nfs-client")
     host, family = (f"[{server.host}]", "6") if ":" in server.host else (server.host, "")
     protocol = ("tcp" if link.device == "tcp" else "rdma") + family
     options = f"{'proto=' if family else ''}{protocol},port={server.port}"
+    options = ",".join([options, *more_options])
     if version != "4.2":
         options += f",vers={version}"
     if version == "3":

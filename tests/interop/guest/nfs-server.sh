@@ -12,6 +12,9 @@ for export in /scratch/{export,secure}; do
     mount --bind $export /run/nfs-root$export
 done
 mount -t nfsd nfsd /proc/fs/nfsd
+# nfsdcld records who may reclaim, so a grace period ends as soon as they all have.
+mount -t rpc_pipefs rpc_pipefs /var/lib/nfs/rpc_pipefs
+nfsdcld --pipefsdir /var/lib/nfs/rpc_pipefs >/dev/null 2>&1
 rpcbind -w >/dev/null 2>&1
 exportfs -o rw,insecure,no_root_squash,no_subtree_check,fsid=1 '*:/scratch/export'
 exportfs -o rw,secure,no_root_squash,no_subtree_check,fsid=2 '*:/scratch/secure'
