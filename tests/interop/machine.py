@@ -14,7 +14,7 @@ QEMU = ["qemu-system-x86_64", "-nodefaults", "-no-reboot", "-display", "none"]
 KVM = ["-accel", "kvm", "-cpu", "host"]
 EMULATION = ["-accel", "tcg", "-cpu", "Nehalem"]
 # Without norandmaps, the emulator translates each program anew whenever it starts.
-QUICK = "norandmaps mitigations=off init_on_alloc=0"
+QUICK = "norandmaps mitigations=off init_on_alloc=0 no_timer_check"
 KVM_PROBE_TIMEOUT = 4
 BOOT_TIMEOUT = 240
 HOST_FILES = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
