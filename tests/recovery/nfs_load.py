@@ -9,7 +9,7 @@ import os
 import random
 import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -79,7 +79,8 @@ async def _write_and_check(file, expected, chance):
 
 async def _change_names(fs, top, on_server, chance):
     data = chance.randbytes(999)
-    await fs.mkdir(f"{top}/d")
+    with suppress(FileExistsError):  # if the server died between making it and replying
+        await fs.mkdir(f"{top}/d")
     file = await fs.open(f"{top}/d/new", "wb")
     await file.pwrite(data, 0)
     await file.aclose()

@@ -11,6 +11,7 @@ import trio
 
 import ulps
 from tests.api.servers import Gated, Wrapper, raises_errno, serving
+from tests.support.commands import run_ulps
 from tests.support.routes import every_route
 from tests.support.transports import address_of, transport_of
 from tests.support.transports import nfs_url as url_of
@@ -71,8 +72,9 @@ async def test_change_whose_reply_is_cut_off_happens_once(export, route):
     assert (server.runs, len(server.connections.cutters), os.listdir(export)) == (2, 3, [])
 
 
-@both_versions
-async def test_change_that_a_restart_makes_run_twice_succeeds(export, route, nursery, monkeypatch):
+@pytest.fixture
+async def restarting(export, route, nursery, monkeypatch):
+    """A server's URL, the methods that it has yet to restart after, and a way to name one."""
     address, life, doomed = "127.0.0.1:0", None, []
 
     async def keep_serving(task_status):
@@ -85,8 +87,8 @@ async def test_change_that_a_restart_makes_run_twice_succeeds(export, route, nur
                 task_status.started()
                 task_status = trio.TASK_STATUS_IGNORED
 
-    def stop_after(name):
-        real = getattr(DirectoryTree, name)
+    def stop_after(name, real=None):
+        real = real or getattr(DirectoryTree, name)
 
         async def method(*arguments):
             try:
@@ -101,23 +103,61 @@ async def test_change_that_a_restart_makes_run_twice_succeeds(export, route, nur
         monkeypatch.setattr(DirectoryTree, name, method)
         doomed.append(name)
 
-    (export / "old").mkdir()
     await nursery.start(keep_serving)
-    async with ulps.open_filesystem(url_of(route, address)) as fs:
+    return url_of(route, address), doomed, stop_after
+
+
+@both_versions
+async def test_restart_does_not_give_away_a_lock_that_was_just_taken(export, restarting):
+    url, doomed, stop_after = restarting
+    async with ulps.open_filesystem(url) as fs:
+        for method, take_locally, take in (
+            ("mkdir", os.mkdir, fs.mkdir),
+            ("create", os.mknod, partial(fs.open, mode="xb")),
+            ("symlink", partial(os.symlink, "theirs"), partial(fs.symlink, "ours")),
+        ):
+            real = getattr(DirectoryTree, method)
+
+            async def lose_race(*arguments, real=real, take=take_locally, lock=export / method):
+                if not os.path.lexists(lock):
+                    take(lock)
+                return await real(*arguments)
+
+            stop_after(method, lose_race)
+            with raises_errno(errno.EEXIST):
+                await take(method)
+    assert not doomed
+
+
+@both_versions
+async def test_change_that_a_restart_makes_run_twice_succeeds(export, restarting):
+    url, doomed, stop_after = restarting
+    (export / "d").mkdir()
+    (export / "old").symlink_to("g")
+    async with ulps.open_filesystem(url) as fs:
         await trio.sleep(0.2)  # longer than the clocks may differ
-        stop_after("mkdir")
+        stop_after("symlink")
         with raises_errno(errno.EEXIST):
-            await fs.mkdir("old")
-        for name in ("create", "mkdir", "rename", "link", "symlink", "remove", "rmdir"):
+            await fs.symlink("g", "old")
+        for name in ("create", "rename", "link", "symlink", "remove", "rmdir"):
             stop_after(name)
         await (await fs.open("f", "xb")).aclose()
-        await fs.mkdir("d")
         await fs.rename("f", "g")
         await fs.link("g", "h")
         await fs.symlink("g", "s")
         await fs.unlink("g")
         await fs.rmdir("d")
     assert (doomed, sorted(os.listdir(export))) == ([], ["h", "old", "s"])
+
+
+@both_versions
+async def test_copy_goes_on_after_a_restart_in_mkdir(export, restarting, tmp_path):
+    url, doomed, stop_after = restarting
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/f").write_bytes(b"x")
+    stop_after("mkdir")
+    await trio.to_thread.run_sync(run_ulps, "cp", "-r", tmp_path / "tree", url)
+    assert (doomed, (export / "tree/f").read_bytes()) == ([], b"x")
 
 
 class HangingOnce(Wrapper):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -108,7 +109,12 @@ class RemotePlace(Place):
 
     async def mkdir(self, permissions: int) -> None:
         with self._inside() as path:
-            await self.filesystem.mkdir(path, permissions)
+            try:
+                await self.filesystem.mkdir(path, permissions)
+            except FileExistsError:
+                # A server that restarts runs the call twice.
+                if not stat.S_ISDIR((await self.filesystem.lstat(path)).st_mode):
+                    raise
 
     async def symlink_to(self, target: str) -> None:
         with self._inside() as path:

@@ -3,6 +3,9 @@
 A server that restarts forgets its replies. If it had made the change, the copy that we send again
 fails with ENOENT or EEXIST. What is on the server now tells the two cases apart, unless another
 client made the very same change at that time.
+
+Nothing tells our new directory, node or empty file from another client's, and programs use those
+as locks. So their EEXIST always stands.
 """
 
 import time
@@ -32,25 +35,20 @@ class Repeats:
         self._client = client
         self._watch = watch
 
-    async def make(
+    async def symlink(
         self,
         who: Credentials,
         directory: Handle,
         name: bytes,
-        kind: FileType,
+        target: bytes,
         request: Awaitable[tuple[Node, Change]],
-        target: bytes | None = None,
     ) -> tuple[Node, Change]:
-        """`target` is that of a symbolic link."""
-
         async def find(start_ns: int) -> tuple[Node, Change] | None:
             node = await self._client.lookup(who, directory, name)
             found = node.attributes
-            if found.type is not kind or not _changed_since(found, start_ns):
+            if found.type is not FileType.SYMLINK or not _changed_since(found, start_ns):
                 return None
-            if kind is FileType.REGULAR and found.size:
-                return None
-            if target is not None and await self._client.readlink(who, node.handle) != target:
+            if await self._client.readlink(who, node.handle) != target:
                 return None
             return node, Change()
 

@@ -137,11 +137,9 @@ class V3Client(Client):
     ) -> tuple[Node, Change]:
         place = _place(directory, name)
         how = secrets.token_bytes(8) if mode is CreateMode.EXCLUSIVE else new
-        request = self._make(wire.CREATE, who, place, wire.CreateArguments(place, (mode, how)))
-        if mode is CreateMode.GUARDED:
-            return await self._repeats.make(who, *place, FileType.REGULAR, request)
+        asked = wire.CreateArguments(place, (mode, how))
         try:
-            node, change = await request
+            node, change = await self._make(wire.CREATE, who, place, asked)
         except NfsError as error:
             if mode is not CreateMode.EXCLUSIVE or error.status != Status.NOTSUPP:
                 raise
@@ -160,8 +158,7 @@ class V3Client(Client):
         self, who: Credentials, directory: Handle, name: bytes, new: NewAttributes
     ) -> tuple[Node, Change]:
         place = _place(directory, name)
-        request = self._make(wire.MKDIR, who, place, wire.MkdirArguments(place, new))
-        return await self._repeats.make(who, *place, FileType.DIRECTORY, request)
+        return await self._make(wire.MKDIR, who, place, wire.MkdirArguments(place, new))
 
     async def symlink(
         self, who: Credentials, directory: Handle, name: bytes, target: bytes
@@ -171,7 +168,7 @@ class V3Client(Client):
         place = _place(directory, name)
         asked = wire.SymlinkArguments(place, NewAttributes(mode=0o777), target)
         request = self._make(wire.SYMLINK, who, place, asked)
-        return await self._repeats.make(who, *place, FileType.SYMLINK, request, target)
+        return await self._repeats.symlink(who, *place, target, request)
 
     async def mknod(
         self,
@@ -186,8 +183,7 @@ class V3Client(Client):
         place = _place(directory, name)
         is_device = kind in (FileType.BLOCK_DEVICE, FileType.CHARACTER_DEVICE)
         what = wire.NewDevice(new, major, minor) if is_device else new
-        request = self._make(wire.MKNOD, who, place, wire.MknodArguments(place, (kind, what)))
-        return await self._repeats.make(who, *place, kind, request)
+        return await self._make(wire.MKNOD, who, place, wire.MknodArguments(place, (kind, what)))
 
     async def remove(self, who: Credentials, directory: Handle, name: bytes) -> Change:
         request = self._call(wire.REMOVE, who, _place(directory, name))

@@ -112,8 +112,7 @@ class NameOperations(FileOperations):
     ) -> tuple[Node, Change]:
         _check_name(name, Status.EXIST)
         if mode is CreateMode.GUARDED:
-            request = self._open(who, directory, name, state.CreateHow.GUARDED, new)
-            return await self._repeats.make(who, directory, name, FileType.REGULAR, request)
+            return await self._open(who, directory, name, state.CreateHow.GUARDED, new)
         if mode is CreateMode.UNCHECKED:
             return await self._open(who, directory, name, state.CreateHow.UNCHECKED, new)
         early, late = only(new, self._exclusive_attributes & ~_TIMES)
@@ -168,12 +167,8 @@ class NameOperations(FileOperations):
             rest = (what, name, packed), None, FILE.mask, directory, FILE.mask
             return await self._ask(_IN_A_DIRECTORY, who, _CREATE, directory, VERSION.mask, *rest)
 
-        async def make() -> tuple[Node, Change]:
-            values = await self._with_owners(new._replace(size=None), send)
-            return await self._made(who, directory, name, values, after=7)
-
-        target = what[1] if what[0] is FileType.SYMLINK else None
-        return await self._repeats.make(who, directory, name, what[0], make(), target)
+        values = await self._with_owners(new._replace(size=None), send)
+        return await self._made(who, directory, name, values, after=7)
 
     async def mkdir(
         self, who: Credentials, directory: Handle, name: bytes, new: NewAttributes
@@ -186,7 +181,8 @@ class NameOperations(FileOperations):
         if len(target) > MAX_TEXT:
             raise error_for(Status.NAMETOOLONG)
         new = NewAttributes(mode=0o777)
-        return await self._create(who, directory, name, (FileType.SYMLINK, target), new)
+        request = self._create(who, directory, name, (FileType.SYMLINK, target), new)
+        return await self._repeats.symlink(who, directory, name, target, request)
 
     async def mknod(
         self,
