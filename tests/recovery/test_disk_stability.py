@@ -148,6 +148,28 @@ async def test_flush_that_was_only_refused_can_be_tried_again(host):
     assert host.store.stable[:4] == b"kept"
 
 
+def register(disk, key):
+    return disk.command(bytes.fromhex("5f000000000000001800"), bytes(8) + key + bytes(8))
+
+
+@on_tcp
+async def test_initiator_that_only_registered_closes_though_fenced(host):
+    async with ulps.open_disk(host.url) as holder, ulps.open_disk(host.url) as fenced:
+        await register(holder, b"holder  ")
+        await register(fenced, b"fenced  ")
+        await holder.command(bytes.fromhex("5f010100000000001800"), b"holder  " + bytes(16))
+        with raises_errno(errno.EBUSY):
+            await fenced.flush()
+
+
+@on_tcp
+async def test_registering_does_not_hide_a_lost_write(host, maker):
+    async with doomed_disk(host.url) as disk:
+        await disk.pwrite(b"lost", 0)
+        await register(disk, b"any key ")
+        host.lose_power()
+
+
 @pytest.mark.parametrize("transport", ["iwarp"])
 async def test_mount_reports_a_lost_cache_at_fsync_close_and_exit(host, tmp_path):
     def use():

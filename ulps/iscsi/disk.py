@@ -36,6 +36,15 @@ _MAY_HAVE_CHANGED = {
     for reason in (Reason.POWER_ON_OR_RESET, Reason.CAPACITY_CHANGED, Reason.REPORTED_LUNS_CHANGED)
 }
 """The additional sense codes after which the LUN may differ, or be another disk."""
+_CHANGE_NO_BLOCKS = {
+    scsi.Opcode.MODE_SELECT_6,
+    scsi.Opcode.MODE_SELECT_10,
+    scsi.Opcode.PERSISTENT_RESERVE_OUT,
+    scsi.Opcode.VERIFY_10,
+    scsi.Opcode.VERIFY_12,
+    scsi.Opcode.VERIFY_16,
+}
+"""They carry data, yet leave nothing to flush or to lose."""
 
 
 @asynccontextmanager
@@ -181,7 +190,9 @@ class Disk:
         if not 0 <= read + len(data) <= MAX_RAW_TRANSFER:
             raise ValueError(f"a command moves 0 to {MAX_RAW_TRANSFER:,} bytes")
         running = self._run(Order(cdb, read, data, raw=True))
-        return await (self._unflushed.change(running, 0, self.size) if data else running)
+        if data and cdb[0] not in _CHANGE_NO_BLOCKS:
+            return await self._unflushed.change(running, 0, self.size)
+        return await running
 
     def _check_open(self) -> None:
         if self._closed:
