@@ -19,6 +19,8 @@ from ulps.targets.files.handles import Handles
 
 VERSIONS = ("3", "4.1", "4.2", None)
 """By bits 1 and 2 of the options. Bits 3 and 4 choose a tour."""
+BELOW_THE_ROOT = 0x80
+"""An option: the export lies in a pseudo-filesystem."""
 MAX_FILE_SIZE = 8 << 20
 _TOKEN = b"handle number "
 _latest_handles = []
@@ -51,6 +53,7 @@ async def _open_server(options):
     """Root is squashed, so no input can make a device."""
     make, handles = Handles.make, _latest_handles
     handles.clear()
+    path = b"/file" if options & BELOW_THE_ROOT else b"/"
 
     def make_and_note(*arguments):
         if (handle := make(*arguments)) not in handles:
@@ -71,7 +74,7 @@ async def _open_server(options):
     ):
         async with (
             tree.open_directory(export, export.parent / "state") as files,
-            open_nfs_server([Export(b"/", files, lambda client: Grant())], lease=10) as server,
+            open_nfs_server([Export(path, files, lambda client: Grant())], lease=10) as server,
         ):
             server.prepare = prepare
             yield server

@@ -34,6 +34,16 @@ def _through_rpcbind(v3):
     ]
 
 
+def _restarts(v4):
+    """At each call in turn, the session is gone and the server takes the client back."""
+    status = Status.BADSESSION.to_bytes(4)
+    failure = status + bytes(4) + (1).to_bytes(4) + (53).to_bytes(4) + status
+    bodies, first = [message.body[4:] for message in v4], int.from_bytes(v4[0].body[:4])
+    for at in range(5, len(v4) - 3, 2):
+        replies = [*bodies[:at], bodies[at][:20] + failure, *bodies[:2], *bodies[4:]]
+        yield [Message(xid.to_bytes(4) + body) for xid, body in enumerate(replies, first)]
+
+
 def _seeds():
     """Recordings, and the same with refusals that our server had no cause for."""
     for options, recording in recordings().items():
@@ -43,6 +53,7 @@ def _seeds():
         xid = int.from_bytes(v3[1].body[:4])
         yield 0, _replacing(v3, 1, rpc.REPLY_HEADER.to_bytes((xid, rpc.REPLY, body)))
     yield 0, _through_rpcbind(v3)
+    yield from ((28, messages) for messages in _restarts(v4))
     error = over_rdma[3].body[:12] + rdma_wire.Kind.ERROR.to_bytes(4) + (2).to_bytes(4)
     yield 1, _replacing(over_rdma, 3, error)
     for index, name in enumerate(_SETBACKS, len(v4) - 8):

@@ -9,11 +9,11 @@ import construct
 
 from tests.fuzz.conversing import play_to_server
 from tests.fuzz.inputs import RAW, Message, Scenario, messages_of
-from tests.fuzz.nfs import NFS, recordings, token
+from tests.fuzz.nfs import BELOW_THE_ROOT, NFS, recordings, token
 from ulps.nfs.v3 import mount_wire, wire
 from ulps.nfs.v4.wire import compound, sessions, state
 from ulps.nfs.v4.wire import operations as ops
-from ulps.nfs.v4.wire.basics import Owner, Packed, StateId
+from ulps.nfs.v4.wire.basics import ANONYMOUS, CURRENT, Owner, Packed, StateId
 from ulps.rpc import messages as rpc
 from ulps.rpc import xdr
 from ulps.rpc.credentials import NOBODY
@@ -88,6 +88,8 @@ def _example(declared, generator):
             return [example(declared.item)][: declared.limit]
         case xdr.Maybe():
             return choose([None, example(declared.item)])
+        case xdr.Record() if declared.kind is StateId:
+            return choose([ANONYMOUS, CURRENT, CURRENT])
         case xdr.Record():
             return declared.kind(*map(example, declared.fields.values()))
         case xdr.Converted():
@@ -118,26 +120,28 @@ def _connection_seeds():
 
 def _session_seeds():
     generator = random.Random(0)
-    root, current = _step(ops.PUTROOTFH), StateId(1, bytes(12))
+    root, at_root = _step(ops.PUTROOTFH), []
     opening = state.OpenArguments(0, state.BOTH, 0, Owner(0, b"o"), None, (0, b"file"))
     file = root, _step(ops.OPEN, opening), _step(ops.SAVEFH)
     for operation in compound.OPERATIONS.values():
         first, *others = (
-            operation.number.to_bytes(4) + example.replace(bytes(16), _state(current), 1)
+            operation.number.to_bytes(4) + example
             for example in _examples(operation.arguments, generator)
         )
-        yield 0, [_steps(root, first), *(_steps(*file, other) for other in others)]
+        at_root.append(_steps(root, first))
+        yield 0, [at_root[-1], *(_steps(*file, other) for other in others)]
     everything = (1 << 83) - 1 - (1 << 48) - (1 << 54)  # less the two that are only written
     listing = _step(ops.READDIR, (0, bytes(8), 4096, 4096, everything))
     size = _step(ops.VERIFY, Packed(1 << 4, bytes(8)))
     yield 2, [_steps(root, _step(ops.GETATTR, everything), listing), _steps(*file, size)]
+    below = _steps(root, _step(ops.LOOKUP, b"file"), listing, _step(ops.LOOKUPP), listing)
+    yield BELOW_THE_ROOT, [below, *at_root[:25]]
+    copy = _step(ops.COPY, (ANONYMOUS, ANONYMOUS, 0, 1, 4, True, True, []))
+    other = root, _step(ops.OPEN, opening._replace(create=(0, Packed(0, b"")), claim=(0, b"new")))
+    yield 0, [_steps(*file, *other, copy, _step(ops.SEEK, (ANONYMOUS, 0, 1)))]
     for options in (4, 12, 20, 28):
         calls = map(_after_sequence, recordings()[options].to_server[3:])
         yield 0, [call for call in calls if call]
-
-
-def _state(identifier):
-    return ops.FREE_STATEID.arguments.to_bytes(identifier)
 
 
 def _after_sequence(message):
