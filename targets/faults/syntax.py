@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 MAX_DELAY = 3600.0
 
-_NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e-?[0-9]{1,3})?"
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e-?[0-9]{1,3})?"
 _TIME = rf"({_NUMBER}) *(ms|s)"
 
 

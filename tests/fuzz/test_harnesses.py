@@ -11,7 +11,7 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz import HARNESSES, inputs, iscsi, judging, nfs
+from tests.fuzz import HARNESSES, inputs, iscsi, judging, nfs, text
 from tests.fuzz.conversing import play_to_client
 from tests.fuzz.inputs import Scenario
 from tests.fuzz.judging import judge, scenarios_of, seeds_of
@@ -75,6 +75,15 @@ def test_a_recording_takes_a_client_to_the_end_of_its_tour(harness, protocol):
     for options, recording in harness.recordings().items():
         if not (harness is iscsi and options & iscsi.CHAP):
             run_sandboxed(play_to_client, strict, options, recording.to_client)
+
+
+@pytest.mark.parametrize("start", ["delay:time=", "loss:rate="])
+def test_a_long_number_in_a_fault_does_not_hang(start):
+    """Too long an input to keep as a file."""
+    options = list(text._WORDS).index(text.parse_fault)
+    judge(
+        text.SCENARIOS, inputs.encode(0, options, [inputs.Message(start.encode() + b"9" * 99999)])
+    )
 
 
 def _log_a_traceback(options, messages):
