@@ -64,7 +64,7 @@ class Contents:
         self.inode.edition += 1
         self._queueing += 1
         try:
-            await self._noting_failure(self._writer.write(who, offset, data))
+            await self._noting_failure(self._writer.queue(who, offset, data))
         finally:
             self._queueing -= 1
 

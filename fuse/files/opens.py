@@ -19,13 +19,16 @@ from .inodes import Inode
 
 log = logging.getLogger(__name__)
 
+LINGER_SECONDS = 0.05
+"""How long a small write waits for the next, or for `close`."""
+
 
 class OpenFiles:
     def __init__(self, client: Client, nursery: trio.Nursery) -> None:
         self.hidden = HiddenNames(client)
         self._client = client
         self._nursery = nursery
-        self._writeback = Writeback(client, nursery)
+        self._writeback = Writeback(client, nursery, LINGER_SECONDS)
         self._read_ahead = ReadAhead(nursery)
         self._numbers = itertools.count(1)
         self._files: dict[int, OpenFile] = {}

@@ -10,7 +10,7 @@ from rdma.nurseries import open_background_nursery
 from tests.api.servers import raises_errno
 from ulps.nfs.errors import Status, error_for
 from ulps.nfs.model import Change, Limits, Stability, Written
-from ulps.nfs.writeback import MAX_HELD, Writeback
+from ulps.nfs.writeback import MAX_HELD, SMALL_WRITE, Writeback
 from ulps.rpc.credentials import NOBODY
 
 MIB = 1 << 20
@@ -73,7 +73,7 @@ async def test_commit_leaves_on_disk_what_was_written_in_order(
     autojump_clock, nursery, seed, restart_chance
 ):
     client = Memory(seed, restart_chance=restart_chance, short_chance=0.2)
-    writer = Writeback(client, nursery).open(b"f")
+    writer = Writeback(client, nursery, linger=seed % 2).open(b"f")
     rng, expected, end = random.Random(seed), bytearray(), 0
     for _ in range(6):
         for _ in range(rng.randrange(25)):
@@ -118,6 +118,29 @@ async def test_lone_write_takes_one_round_trip(autojump_clock, nursery):
     await writer.write(NOBODY, 0, b"abc")
     await writer.commit()
     assert client.calls == [(0, 3, Stability.FILE_SYNC)]
+
+
+async def test_lingering_writes_take_one_round_trip(autojump_clock, nursery):
+    client = Memory()
+    writer = Writeback(client, nursery, linger=5).open(b"f")
+    for offset in range(3):
+        await writer.queue(NOBODY, offset, b"x")
+        await trio.sleep(1)
+    await writer.commit()
+    assert client.calls == [(0, 3, Stability.FILE_SYNC)]
+
+
+async def test_only_small_writes_linger_and_not_for_ever(autojump_clock, nursery):
+    client = Memory(max_write=MIB)
+    writeback = Writeback(client, nursery, linger=5)
+    for _ in range(2):
+        client.calls.clear()
+        for size in (1, 2, SMALL_WRITE):
+            await writeback.open(b"f").queue(NOBODY, 0, bytes(size))
+        await trio.sleep(4)
+        assert [size for _, size, _ in client.calls] == [SMALL_WRITE]
+        await trio.sleep(2)
+        assert sorted(size for _, size, _ in client.calls) == [1, 2, SMALL_WRITE]
 
 
 async def test_drain_does_not_wait_for_later_writes(autojump_clock, nursery):

@@ -29,6 +29,8 @@ WRITES_IN_FLIGHT = 32
 """For each file."""
 MAX_UNSTABLE_RESENDS = 2
 """After this many in a row, writes go as FILE_SYNC, which no restart can undo."""
+SMALL_WRITE = 64 << 10
+"""A shorter one may linger, so that a small file is written and made stable in one call."""
 
 _BOOKKEEPING = 512  # charged for each write, so that tiny ones are limited too
 _SYNC_ERRORS = errno.EIO, errno.ENOSPC, errno.EDQUOT
@@ -57,9 +59,12 @@ def _cost(writes: Iterable[_Write]) -> int:
 class Writeback:
     """The memory that one client's files share for their writes."""
 
-    def __init__(self, client: Client, nursery: trio.Nursery) -> None:
+    def __init__(self, client: Client, nursery: trio.Nursery, linger: float = 0.0) -> None:
+        """A small write that nobody waits for stays up to `linger` seconds, for more to join it."""
         self.client = client
         self.nursery = nursery
+        self.linger = linger
+        self._lingering: set[FileWriter] = set()
         self._unacknowledged = 0
         self._uncommitted = 0
         self._committable: set[FileWriter] = set()
@@ -83,6 +88,17 @@ class Writeback:
         self._uncommitted += uncommitted
         if self._room and (unacknowledged < 0 or uncommitted < 0):
             self._room.unpark_all()
+
+    def _send_later(self, writer: "FileWriter") -> None:
+        if not self._lingering:
+            self.nursery.start_soon(self._end_lingering)
+        self._lingering.add(writer)
+
+    async def _end_lingering(self) -> None:
+        await trio.sleep(self.linger)
+        writers, self._lingering = self._lingering, set()
+        for writer in writers:
+            writer._hurry()
 
     def _commit_if_short(self) -> None:
         while self._uncommitted >= COMMIT_THRESHOLD and self._committable:
@@ -143,10 +159,16 @@ class FileWriter:
     async def write(self, who: Credentials, offset: int, data: Buffer) -> None:
         """Queue `data`, which the caller may change afterwards. Waits only for memory."""
         known = self._failures_raised
+        await trio.lowlevel.checkpoint()
+        self._raise_failure_after(known)
+        await self.queue(who, offset, data)
+
+    async def queue(self, who: Credentials, offset: int, data: Buffer) -> None:
+        """Like `write`, but while there is room no other task gets a turn."""
+        known = self._failures_raised
         view = memoryview(data).cast("B")
         if view and offset + len(view) > self._client.limits.max_file_size:
             raise error_for(Status.FBIG)
-        await trio.lowlevel.checkpoint()
         self._raise_failure_after(known)
         step = min(self._client.limits.max_write, MAX_TRANSFER)
         for start in range(0, len(view), step):
@@ -173,8 +195,8 @@ class FileWriter:
     async def drain(self) -> None:
         """Wait until the server has acknowledged everything queued so far."""
         known = self._failures_raised
-        self._drain_through = wanted = self._last
-        self._advance()
+        wanted = self._last
+        self._hurry()
         while self._acknowledged_through() < wanted:
             await self._progress.park()
         self._raise_failure_after(known)
@@ -188,8 +210,8 @@ class FileWriter:
 
     async def commit_quietly(self) -> None:
         """Like `commit`, but it leaves any failure for the next call to raise."""
-        self._drain_through = self._commit_through = wanted = self._last
-        self._advance()
+        self._commit_through = wanted = self._last
+        self._hurry()
         while self._stable_through < wanted:
             await self._progress.park()
 
@@ -235,6 +257,11 @@ class FileWriter:
         waiting = self._in_flight or self._queued
         return waiting[0].number - 1 if waiting else self._last
 
+    def _hurry(self) -> None:
+        """Let nothing that is queued wait for more."""
+        self._drain_through = self._last
+        self._advance()
+
     def _advance(self) -> None:
         """Start whatever can start now. Follows every change of state."""
         if self._must_resend and not (self._in_flight or self._committing):
@@ -242,6 +269,8 @@ class FileWriter:
         while self._queued and self._may_send(self._queued[0]):
             self._in_flight.append(self._queued.popleft())
             self._writeback.nursery.start_soon(self._send, self._in_flight[-1])
+        if self._queued and self._lingers(self._queued[0]):
+            self._writeback._send_later(self)
         if not (self._unstable or self._committing):
             self._stable_through = self._acknowledged_through()
             if self.idle:
@@ -258,12 +287,16 @@ class FileWriter:
         if self._must_resend or len(self._in_flight) >= WRITES_IN_FLIGHT:
             return False
         if not self._in_flight:
-            return True
+            return not self._lingers(write)
         may_grow = len(self._queued) == 1 and 2 * len(write.data) <= self._client.limits.max_write
         if may_grow and write.number > self._drain_through:
             return False
         start, end = write.offset, write.end
         return not any(other.offset < end and start < other.end for other in self._in_flight)
+
+    def _lingers(self, write: _Write) -> bool:
+        is_small = len(self._queued) == 1 and len(write.data) < SMALL_WRITE
+        return is_small and write.number > self._drain_through and self._writeback.linger > 0
 
     def _requeue_unstable(self) -> None:
         # All of them, stable or not, as an older write may lie under a newer one.
