@@ -13,6 +13,7 @@ import trio
 
 CHECK_INTERVAL = 0.5
 
+_MAX_STATUS = 1 << 16
 _HARMLESS = (
     *(signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH),
     *(signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU),
@@ -25,11 +26,25 @@ def _status(path: str) -> dict[bytes, bytes]:
     return {key: value for key, _, value in (line.partition(b":\t") for line in lines)}
 
 
+def status_field(thread: int, name: bytes) -> bytes:
+    """Empty if we cannot see the thread. A list that is too long loses its end."""
+    try:
+        descriptor = os.open(f"/proc/{thread}/status", os.O_RDONLY)
+        try:
+            status = os.read(descriptor, _MAX_STATUS)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+    line, whole, _ = status.partition(b"\n%s:" % name)[2].partition(b"\n")
+    return line if whole else line.rpartition(b" ")[0]
+
+
 def process_of(thread: int) -> int:
     """0 if we cannot see it."""
     try:
-        return int(_status(f"/proc/{thread}")[b"Tgid"])
-    except (OSError, KeyError):
+        return int(status_field(thread, b"Tgid"))
+    except ValueError:
         return 0
 
 

@@ -7,27 +7,15 @@ import pyfuse3
 from ulps.nfs.model import FileType, Permission
 from ulps.rpc.credentials import Credentials
 
+from ..interrupts import status_field
+
 _FOR_EXECUTION = 0x20  # the kernel's __FMODE_EXEC, among the flags of an open by execve
-_MAX_STATUS = 1 << 16
 
 
 def caller(context: pyfuse3.RequestContext) -> Credentials:
-    return Credentials(context.uid, context.gid, _groups(context.pid))
-
-
-def _groups(thread: int) -> tuple[int, ...]:
-    """FUSE leaves them out. A thread that we cannot see gets none."""
-    try:
-        descriptor = os.open(f"/proc/{thread}/status", os.O_RDONLY)
-        try:
-            status = os.read(descriptor, _MAX_STATUS)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return ()
-    line, whole, _ = status.partition(b"\nGroups:")[2].partition(b"\n")
-    groups = line.split()
-    return tuple(map(int, groups if whole else groups[:-1]))
+    # FUSE leaves the groups out. A thread that we cannot see gets none.
+    groups = status_field(context.pid, b"Groups").split()
+    return Credentials(context.uid, context.gid, tuple(map(int, groups)))
 
 
 def opens_for_writing(flags: int) -> bool:
