@@ -15,9 +15,10 @@ from ulps.nfs.v4.wire import files
 from ulps.nfs.v4.wire import operations as ops
 from ulps.nfs.v4.wire.attributes import CLIENT_TIME, SERVER_TIME
 from ulps.nfs.v4.wire.basics import ANONYMOUS, Packed, StateId
+from ulps.nfs.v4.wire.state import CreateHow
 
 from .asking import ask, mask, packed, setting, unpacked, writing
-from .speaking import walk
+from .speaking import opening, walk
 
 FILE = walk(b"file")
 WRITE_ONLY = mask("time_access_set", "time_modify_set")
@@ -155,3 +156,16 @@ async def test_access_follows_the_type_and_the_export(bench):
     await bench.serve(read_only=True)
     allowed = (await (await bench.client()).ok(*FILE, everything)).allowed
     assert allowed == read | files.XATTR_READ | files.XATTR_LIST
+
+
+async def test_each_getattr_of_a_compound_shows_the_changes_before_it(speaker):
+    size = ops.GETATTR, mask("size")
+    emptying = opening(b"file", create=(CreateHow.UNCHECKED, packed(size=0)))
+    steps = [
+        *(*FILE, size),
+        *(setting(size=7), size),
+        *((ops.ALLOCATE, files.Extent(ANONYMOUS, 0, 9)), size),
+        *(*FILE, *walk(), emptying, size),
+    ]
+    answers = [each for each in await speaker.each(*steps) if isinstance(each, Packed)]
+    assert [unpacked(each)["size"] for each in answers] == [5, 7, 9, 0]

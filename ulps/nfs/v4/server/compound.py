@@ -7,7 +7,7 @@ from ....rpc.credentials import Credentials
 from ....rpc.service import Request
 from ...errors import Status, error_for
 from ...export import FileTree
-from ...model import Handle
+from ...model import Attributes, Handle
 from ...visitor import Visitor
 from ..wire.basics import INVALID, StateId
 from ..wire.compound import A, Operation, R
@@ -45,6 +45,8 @@ class Compound:
         self.request = request
         self.visitor: Visitor = request.client
         self.minor = minor
+        self.seen: dict[Handle, Attributes | None] = {}
+        """What operations have told of files since the last change began. GETATTR repeats it."""
 
     @property
     def handle(self) -> Handle:
@@ -57,6 +59,8 @@ class Compound:
 
     def enter(self, *, to_change: bool = False) -> tuple[FileTree, Credentials]:
         """The tree of the current file, and whom the caller counts as there."""
+        if to_change:
+            self.seen.clear()
         return self.visitor.enter(self.handle, self.request.who, to_change=to_change)
 
     def identity(self, handle: Handle) -> bytes:

@@ -59,6 +59,7 @@ async def _write(compound: Compound, call: files.WriteArguments) -> files.WriteR
     except OSError as error:
         await _blame_type(compound, tree, error)
         raise
+    compound.seen[handle] = written.change.after
     return files.WriteResults(written.length, written.stability, written.verifier)
 
 

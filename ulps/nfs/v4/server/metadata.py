@@ -24,7 +24,8 @@ async def _getattr(compound: Compound, wanted: int) -> Packed:
     try:
         tree, _ = compound.enter()
         plan = plan_for(wanted, compound.minor)
-        return await describe(compound, plan, tree, handle, await tree.getattr(handle))
+        file = compound.seen.get(handle) or await tree.getattr(handle)
+        return await describe(compound, plan, tree, handle, file)
     except OSError as error:
         if status_of(error) == Status.STALE and not compound.is_last:
             compound.clients.holdings.note_stale(compound.client, handle)
@@ -37,7 +38,7 @@ async def _setattr(compound: Compound, call: files.SetattrArguments) -> int:
     tree, who = compound.enter(to_change=True)
     if new.size is not None:
         check_io(compound, call.state, compound.handle, WRITING)
-    await tree.setattr(who, compound.handle, new)
+    compound.seen[compound.handle] = (await tree.setattr(who, compound.handle, new)).after
     return mask
 
 
@@ -66,6 +67,7 @@ async def _verify_different(compound: Compound, claimed: Packed) -> None:
 async def _access(compound: Compound, wanted: int) -> files.AccessResults:
     tree, who = compound.enter()
     permission, attributes = await tree.access(who, compound.handle)
+    compound.seen[compound.handle] = attributes
     allowed, grant = permission.value, compound.visitor.grant(compound.handle)
     if grant is None or grant.read_only:
         allowed &= ~_CHANGING

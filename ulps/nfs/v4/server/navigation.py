@@ -58,11 +58,13 @@ async def _restore(compound: Compound, _: None) -> None:
 async def _in_tree(compound: Compound, name: bytes) -> Handle:
     tree, who = compound.enter()
     try:
-        return (await tree.lookup(who, compound.handle, name)).handle
+        node = await tree.lookup(who, compound.handle, name)
     except NotADirectoryError:
         if (await tree.getattr(compound.handle)).type is FileType.SYMLINK:
             raise error_for(Status.SYMLINK) from None
         raise
+    compound.seen[node.handle] = node.attributes
+    return node.handle
 
 
 async def _child(compound: Compound, name: bytes) -> Handle:

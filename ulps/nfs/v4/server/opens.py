@@ -107,6 +107,7 @@ async def _grant(
     state = opened.advance()
     client.stake = max(client.stake, _stake(deny))
     if found.to_truncate:
+        compound.seen.clear()
         try:
             tree, who = compound.visitor.enter(handle, compound.request.who, to_change=True)
             await tree.setattr(who, handle, NewAttributes(size=0))
@@ -218,6 +219,7 @@ async def _create(
     tree, who = compound.enter(to_change=True)
     compound.clients.holdings.check_room(compound.client)
     node, change = await tree.create(who, compound.handle, name, mode, new, verifier)
+    compound.seen = {compound.handle: change.after, node.handle: node.attributes}
     return node, change_info(compound, change)
 
 

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from construct import Int64sb
+
 from ....rpc.codec import Codec, XdrError
 from ....rpc.xdr import U32, U64, Bool, Converted, Union, Void
 from .basics import SECOND, Bitmap, DeviceNumber, FileHandle, Packed, Text, Time
@@ -13,9 +15,10 @@ SERVER_TIME, CLIENT_TIME = 0, 1
 USES_BEFORE_COMPILING = 64
 
 _NANOSECONDS = Converted(
-    Time,
-    combine=lambda time: time.seconds * SECOND + min(time.nanoseconds, SECOND - 1),
-    split=lambda ns: (Time(*divmod(ns, SECOND)),),
+    Int64sb,
+    U32,
+    combine=lambda seconds, ns: seconds * SECOND + (ns if ns < SECOND else SECOND - 1),
+    split=lambda ns: divmod(ns, SECOND),
 )
 _NEW_TIME = Union({SERVER_TIME: Void, CLIENT_TIME: Time})
 _PAIR = Converted(U64, U64, combine=lambda *pair: pair, split=tuple)
@@ -72,6 +75,8 @@ class Attribute(enum.Enum):
     SUPPATTR_EXCLCREAT = 75, Bitmap
     CHANGE_ATTR_TYPE = 79, U32
     XATTR_SUPPORT = 82, Bool
+
+    __hash__ = object.__hash__  # an enum's own runs in Python
 
     def __init__(self, number: int, declaration: Any) -> None:
         self.bit = 1 << number

@@ -1,5 +1,6 @@
 """The types that many operations share (RFC 8881, section 3)."""
 
+import functools
 from typing import Annotated, NamedTuple, TypeAlias
 
 from construct import Int64sb
@@ -16,9 +17,13 @@ TO_THE_END = (1 << 64) - 1
 
 
 def _combine_words(words: list[int]) -> int:
-    return sum(word << 32 * index for index, word in enumerate(words))
+    bits = 0
+    for word in reversed(words):
+        bits = bits << 32 | word
+    return bits
 
 
+@functools.lru_cache(maxsize=256)
 def _split_words(bits: int) -> tuple[list[int]]:
     return ([bits >> shift & 0xFFFFFFFF for shift in range(0, bits.bit_length(), 32)],)
 
