@@ -90,6 +90,10 @@ def only_clears_set_id(new: NewAttributes, old: Attributes) -> bool:
     return new.mode < old.mode and new.mode | (old.mode & _SET_ID) == old.mode
 
 
+def only_sets_times(new: NewAttributes) -> bool:
+    return new == NewAttributes(atime_ns=new.atime_ns, mtime_ns=new.mtime_ns)
+
+
 def as_touch(new: NewAttributes) -> NewAttributes | None:
     """The request to use the server's clock, if `new` may stand for one.
 

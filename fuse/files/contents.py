@@ -3,8 +3,10 @@
 import os
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ulps.nfs.client import Client
+from ulps.nfs.model import NewAttributes
 from ulps.nfs.transfer import read_range
 from ulps.nfs.writeback import Writeback
 from ulps.rpc.credentials import Credentials
@@ -12,6 +14,8 @@ from ulps.rpc.credentials import Credentials
 from ..readahead import ReadAhead, Stream
 from .callers import opens_for_writing
 from .inodes import Inode
+
+T = TypeVar("T")
 
 MAX_UNSAVED_BLOCKS = 1 << 16
 _BLOCK = 1 << 16
@@ -75,19 +79,24 @@ class Contents:
     async def commit(self) -> None:
         await self._noting_failure(self._writer.commit())
 
+    async def commit_with_times(self, who: Credentials, times: NewAttributes) -> bool:
+        """Tell whether that has set `times` too."""
+        return bool(await self._noting_failure(self._writer.commit_with_times(who, times)))
+
     def discard(self) -> None:
         self._writer.discard()
 
-    async def _noting_failure(self, step: Awaitable[None]) -> None:
+    async def _noting_failure(self, step: Awaitable[T]) -> T | None:
         """Whoever runs into a failed write, it is the writers who must hear of it."""
         try:
-            await step
+            return await step
         except OSError as error:
             self.inode.distrust()
             self.inode.expire()
             for file in self.opens:
                 if file.writable:
                     file.failure = file.failure or error
+            return None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ulps.rpc.credentials import Credentials
 
 from ..handlers import Mountable, handler, refusal
 from ..options import Options
-from .attributes import as_touch, kernel_usage, only_clears_set_id, requested
+from .attributes import as_touch, kernel_usage, only_clears_set_id, only_sets_times, requested
 from .callers import caller, needed_for_access, needed_to_open
 from .inodes import Inode
 from .names import NameHandlers
@@ -205,7 +205,10 @@ class FileOperations(NameHandlers):
             raise refusal(errno.EFBIG)
         # A write that was sent again later would undo a new size or time, or be refused.
         if (contents := self._opens.contents(inode)) and not contents.clean:
-            await contents.commit()
+            if not only_sets_times(new):
+                await contents.commit()
+            elif await contents.commit_with_times(who, new):
+                return
         change = await self._client.setattr(who, inode.handle, new)
         after = change.after or await self._client.getattr(who, inode.handle)
         inode.apply(change._replace(after=after))

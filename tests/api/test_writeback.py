@@ -9,11 +9,12 @@ import trio
 from rdma.nurseries import open_background_nursery
 from tests.api.servers import raises_errno
 from ulps.nfs.errors import Status, error_for
-from ulps.nfs.model import Change, Limits, Stability, Written
+from ulps.nfs.model import Change, Limits, NewAttributes, Stability, Written
 from ulps.nfs.writeback import MAX_HELD, SMALL_WRITE, Writeback
 from ulps.rpc.credentials import NOBODY
 
 MIB = 1 << 20
+TIMES = NewAttributes(mtime_ns=1)
 
 
 class Memory:
@@ -47,6 +48,11 @@ class Memory:
         written = Written(Change(), len(data), stability, self.boots.to_bytes(8))
         await self.pause()
         return written
+
+    async def write_with_times(self, who, handle, offset, data, times):
+        written = await self.write(who, handle, offset, data, Stability.FILE_SYNC)
+        self.calls.append(times)
+        return written, True
 
     async def read(self, who, handle, offset, count):
         await self.pause()
@@ -141,6 +147,27 @@ async def test_only_small_writes_linger_and_not_for_ever(autojump_clock, nursery
         assert [size for _, size, _ in client.calls] == [SMALL_WRITE]
         await trio.sleep(2)
         assert sorted(size for _, size, _ in client.calls) == [1, 2, SMALL_WRITE]
+
+
+@pytest.mark.parametrize("short_chance", [0, 1])
+async def test_times_go_with_the_last_bytes_of_a_lone_write(autojump_clock, nursery, short_chance):
+    client = Memory(short_chance=short_chance)
+    writer = Writeback(client, nursery, linger=5).open(b"f")
+    await writer.queue(NOBODY, 0, b"x" * 60)
+    assert await writer.commit_with_times(NOBODY, TIMES)
+    assert (client.disk, client.calls[-1]) == (b"x" * 60, TIMES)
+
+
+async def test_times_stay_behind_if_a_write_may_be_repeated_or_is_anothers(autojump_clock, nursery):
+    client = Memory()
+    writer = Writeback(client, nursery, linger=5).open(b"f")
+    await writer.queue(NOBODY, 0, b"a")
+    assert not await writer.commit_with_times(NOBODY._replace(uid=7), TIMES)
+    await writer.queue(NOBODY, 1, b"b")
+    await writer.drain()
+    await writer.queue(NOBODY, 2, b"c")
+    assert not await writer.commit_with_times(NOBODY, TIMES)
+    assert (client.disk, TIMES in client.calls) == (b"abc", False)
 
 
 async def test_drain_does_not_wait_for_later_writes(autojump_clock, nursery):

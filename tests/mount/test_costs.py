@@ -1,15 +1,17 @@
 """How much everyday work asks of the server."""
 
+import errno
 import os
 import time
 from collections import Counter
 
 import trio
 
-from tests.api.servers import Wrapper, serving
+from tests.api.servers import Wrapper, raises_errno, serving
 from tests.mount.mounts import mounted, opened
 
 FILES = 20
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 class Counting(Wrapper):
@@ -29,35 +31,76 @@ class Counting(Wrapper):
         return counted
 
 
-async def test_unpacking_a_file_takes_four_calls(tmp_path, mount_point):
+class Undatable(Wrapper):
+    async def setattr(self, *arguments):
+        raise OSError(errno.EROFS, "refused")
+
+
+async def test_refusal_of_the_times_fails_them_and_not_the_write(tmp_path, mount_point):
+    export = tmp_path / "export"
+    export.mkdir()
+    (export / "f").touch()
+    path = mount_point / "f"
+
+    def work():
+        with mounted(server.url, mount_point), opened(path, os.O_WRONLY) as f:
+            os.write(f, b"data")
+            with raises_errno(errno.EROFS):
+                os.utime(f, (1, 2))
+
+    async with serving(Undatable, export, "tcp+4.2") as server:
+        await trio.to_thread.run_sync(work)
+    assert (export / "f").read_bytes() == b"data"
+
+
+async def test_unpacking_a_file_takes_three_calls(tmp_path, mount_point):
     export = tmp_path / "export"
     export.mkdir()
 
-    def unpack(name):
-        with opened(mount_point / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as f:
-            os.write(f, b"data")
-            os.utime(f, (1, 2))
+    def cost_of_unpacking(name):
+        server.counts = Counter()
+        with opened(mount_point / name, CREATE) as f:
+            os.write(f, b"da")
+            os.write(f, b"ta")
+            os.utime(f, ns=(1, 2))
+        return server.counts
 
     def work():
         with mounted(server.url, mount_point):
-            for number in range(1000):  # until a time has shown its last digit
-                (mount_point / f"d{number}").mkdir()
-                if (export / f"d{number}").stat().st_ctime_ns % 10:
-                    break
-            server.counts.clear()
-            for number in range(FILES):
-                unpack(str(number))
-            counts = server.counts.copy()
-            with opened(mount_point / "fresh", os.O_CREAT | os.O_EXCL) as f:
-                return counts, os.fstat(f)
+            return [cost_of_unpacking(f"file{number}") for number in range(FILES)]
 
     async with serving(Counting, export, "tcp+4.2") as server:
-        start = time.time()
-        counts, fresh = await trio.to_thread.run_sync(work)
-    late = counts.pop("commit", 0)  # after a write that waited in vain for its `utime`
-    # Each change is preceded by a look at what it changes, in the same call.
-    assert counts.pop("getattr") == 3 * FILES + 2 * late
-    assert counts == dict.fromkeys(["lookup", "create", "write", "setattr"], FILES)
-    assert late < FILES
-    assert start - 2 < fresh.st_atime <= time.time()
-    assert start - 2 < fresh.st_mtime <= time.time()
+        costs = await trio.to_thread.run_sync(work)
+    # The first file costs more, and so does one whose writer a busy machine holds up. Two of the
+    # calls change something, and each begins with a look at it.
+    assert {"lookup": 1, "create": 1, "write": 1, "setattr": 1, "getattr": 2} in costs
+    found = {(path.stat().st_mtime_ns, path.read_bytes()) for path in export.iterdir()}
+    assert found == {(2, b"data")}
+
+
+async def test_listing_takes_one_call_for_a_directory_and_none_for_its_files(tmp_path, mount_point):
+    export = tmp_path / "export"
+    export.mkdir()
+    for number in range(FILES):
+        (export / f"file{number}").touch()
+
+    def cost_of_listing():
+        server.counts = Counter()
+        assert [entry.stat().st_size for entry in os.scandir(mount_point)] == [0] * FILES
+        return server.counts["readdir"], server.counts["lookup"]
+
+    def work():
+        with mounted(server.url, mount_point):
+            return [cost_of_listing() for _ in range(5)]
+
+    async with serving(Counting, export, "tcp+4.2") as server:
+        assert (1, 0) in await trio.to_thread.run_sync(work)
+
+
+def test_exclusive_file_is_dated_now(views):
+    start = time.time()
+    for number in range(FILES):
+        with opened(views.first / str(number), CREATE) as f:
+            status = os.fstat(f)
+        assert start - 2 < min(status.st_atime, status.st_mtime)
+        assert max(status.st_atime, status.st_mtime) <= time.time()

@@ -167,6 +167,12 @@ class Client(ABC):
         `data` must never change, as the server may fetch it even after a cancellation.
         """
 
+    async def write_with_times(
+        self, who: Credentials, handle: Handle, offset: int, data: memoryview, times: NewAttributes
+    ) -> tuple[Written, bool]:
+        """Write stably, and then set `times` if one call can do both. Tell whether it did."""
+        return await self.write(who, handle, offset, data, Stability.FILE_SYNC), False
+
     @abstractmethod
     async def commit(self, who: Credentials, handle: Handle) -> tuple[Change, bytes]:
         """Make the file's data stable, and return the write verifier."""

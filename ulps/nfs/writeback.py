@@ -17,7 +17,7 @@ import trio
 from ..rpc.credentials import Credentials
 from .client import Client
 from .errors import NfsError, Status, copy_of, error_for
-from .model import MAX_TRANSFER, Change, Handle, Stability
+from .model import MAX_TRANSFER, Change, Handle, NewAttributes, Stability
 from .transfer import read_range
 
 MAX_HELD = 48 << 20
@@ -46,6 +46,9 @@ class _Write:
     data: Buffer
     was_acknowledged: bool = False
     discarded: bool = False
+    times: NewAttributes | None = None
+    """To set in the same call, if possible."""
+    set_times: bool = False
 
     @property
     def end(self) -> int:
@@ -208,6 +211,14 @@ class FileWriter:
         self._failures_raised_by_commit = self._failures
         self._raise_failure_after(0 if self._data_lost else known)
 
+    async def commit_with_times(self, who: Credentials, times: NewAttributes) -> bool:
+        """Like `commit`. Tell whether it has set `times` too, as a lone lingering write can."""
+        write = self._queued[0] if self._queued else None
+        if write and write.who == who and self._lingers(write):
+            write.times = times
+        await self.commit()
+        return write is not None and write.times is times and write.set_times
+
     async def commit_quietly(self) -> None:
         """Like `commit`, but it leaves any failure for the next call to raise."""
         self._commit_through = wanted = self._last
@@ -308,12 +319,15 @@ class FileWriter:
         self._resends += 1
 
     def _stability_for(self, write: _Write) -> Stability:
+        if self._completes_commit(write) or self._resends > MAX_UNSTABLE_RESENDS:
+            return Stability.FILE_SYNC
+        return Stability.UNSTABLE
+
+    def _completes_commit(self, write: _Write) -> bool:
         alone = len(self._in_flight) == 1 and not (
             self._queued or self._unstable or self._committing
         )
-        if (alone and write.number <= self._commit_through) or self._resends > MAX_UNSTABLE_RESENDS:
-            return Stability.FILE_SYNC
-        return Stability.UNSTABLE
+        return alone and write.number <= self._commit_through
 
     async def _send(self, write: _Write) -> None:
         cost, stability = _cost([write]), self._stability_for(write)
@@ -340,9 +354,15 @@ class FileWriter:
     async def _send_whole(self, write: _Write, stability: Stability) -> tuple[bool, set[bytes]]:
         """Return whether all of `write` is stable, and the verifiers that came back."""
         rest, stable, verifiers = memoryview(write.data), True, set()
+        times = write.times if write.times and self._completes_commit(write) else None
         while rest and not write.discarded:
             offset = write.end - len(rest)
-            written = await self._client.write(write.who, self._handle, offset, rest, stability)
+            what = write.who, self._handle, offset, rest
+            if times is None:
+                written = await self._client.write(*what, stability)
+            else:
+                written, set_times = await self._client.write_with_times(*what, times)
+                write.set_times = set_times and written.length == len(rest)
             if not 0 < written.length <= len(rest) or written.stability < stability:
                 raise OSError(errno.EIO, "the server did not write what it was sent; see its log")
             rest = rest[written.length :]

@@ -50,6 +50,7 @@ _READLINK = Shape(ops.PUTFH, ops.READLINK)
 _READ = Shape(ops.PUTFH, ops.READ)
 _SETATTR = changing(ops.SETATTR, once=True)
 _WRITE = changing(ops.WRITE, once=False)
+_WRITE_WITH_TIMES = Shape(ops.PUTFH, ops.GETATTR, ops.WRITE, afterwards=(ops.SETATTR, ops.GETATTR))
 _COMMIT = changing(ops.COMMIT, once=False)
 
 
@@ -149,11 +150,34 @@ class FileOperations(Client):
     async def write(
         self, who: Credentials, handle: Handle, offset: int, data: memoryview, stability: Stability
     ) -> Written:
+        values = await self._write(who, _WRITE, handle, offset, data, stability)
+        return Written(self._change(values), *values[3])
+
+    async def write_with_times(
+        self, who: Credentials, handle: Handle, offset: int, data: memoryview, times: NewAttributes
+    ) -> tuple[Written, bool]:
+        setting = ANONYMOUS, self._translate.packed(times, by_name=False)
+        values = await self._write(
+            who, _WRITE_WITH_TIMES, handle, offset, data, Stability.FILE_SYNC, setting
+        )
+        change = self._translate.change(values[2], result(values, 5))
+        return Written(change, *values[3]), change.after is not None
+
+    async def _write(
+        self,
+        who: Credentials,
+        shape: Shape,
+        handle: Handle,
+        offset: int,
+        data: memoryview,
+        stability: Stability,
+        *following: Any,
+    ) -> list[Any]:
         data = data[: self._lease.max_write]
 
         def send(state: StateId, epoch: int | None) -> Awaitable[list[Any]]:
-            asked = state, offset, stability, data
-            return self._call(who, _WRITE, handle, VERSION.mask, asked, FILE.mask, epoch=epoch)
+            asked = VERSION.mask, (state, offset, stability, data), *following, FILE.mask
+            return self._call(who, shape, handle, *asked, epoch=epoch)
 
         try:
             if handle in self._locked:
@@ -164,7 +188,7 @@ class FileOperations(Client):
             raise _about_a_file(error) from None
         if values[3].length > len(data):
             raise protocol_error("the server claims to have written more than it was sent")
-        return Written(self._change(values), *values[3])
+        return values
 
     async def commit(self, who: Credentials, handle: Handle) -> tuple[Change, bytes]:
         try:
