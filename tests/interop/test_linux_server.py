@@ -56,9 +56,11 @@ def test_cp_takes_a_tree_there_and_back(linux, url_of, traffic, tree, guest_tree
 def test_mount_takes_a_tree_there_and_back(linux, url_of, tmp_path):
     require_fuse()
     tree = make_tree(tmp_path / "tree", [0, 1, 4000, MIB + 1], long_names=10)
+    os.utime(tree / "sizes/4000", (1, 12345))
     mountpoint = tmp_path / "mnt"
     with mounted(url_of(), mountpoint):
-        run("cp", "-r", tree, mountpoint / "tree", timeout=COPY_TIMEOUT)
+        run("cp", "-r", "--preserve=timestamps", tree, mountpoint / "tree", timeout=COPY_TIMEOUT)
+    assert linux.run(f"stat -c %Y {EXPORT}/tree/sizes/4000").strip() == "12345"
     linux.run(f"diff -r --no-dereference {tree} {EXPORT}/tree")
     with mounted(url_of(), mountpoint):
         assert describe(mountpoint / "tree") == describe(tree)
