@@ -53,7 +53,7 @@ async def test_refusal_of_the_times_fails_them_and_not_the_write(tmp_path, mount
     assert (export / "f").read_bytes() == b"data"
 
 
-async def test_unpacking_a_file_takes_three_calls(tmp_path, mount_point):
+async def test_unpacking_a_file_takes_four_calls(tmp_path, mount_point):
     export = tmp_path / "export"
     export.mkdir()
 
@@ -71,9 +71,9 @@ async def test_unpacking_a_file_takes_three_calls(tmp_path, mount_point):
 
     async with serving(Counting, export, "tcp+4.2") as server:
         costs = await trio.to_thread.run_sync(work)
-    # The first file costs more, and so does one whose writer a busy machine holds up. Two of the
+    # The first file costs more, and so does one whose writer a busy machine holds up. Three of the
     # calls change something, and each begins with a look at it.
-    assert {"lookup": 1, "create": 1, "write": 1, "setattr": 1, "getattr": 2} in costs
+    assert {"lookup": 1, "create": 1, "write": 1, "setattr": 2, "getattr": 3} in costs
     found = {(path.stat().st_mtime_ns, path.read_bytes()) for path in export.iterdir()}
     assert found == {(2, b"data")}
 

@@ -18,7 +18,6 @@ from tests.support.transports import nfs_url as url_of
 from ulps import inline
 from ulps.iscsi import url as disk_url
 from ulps.nfs import url as nfs_url
-from ulps.nfs.model import CreateMode
 from ulps.targets import serve_directory
 from ulps.targets.files.tree import DirectoryTree
 from ulps.urls import UrlError
@@ -149,30 +148,6 @@ async def test_change_that_a_restart_makes_run_twice_succeeds(export, restarting
         await fs.unlink("g")
         await fs.rmdir("d")
     assert (doomed, sorted(os.listdir(export))) == ([], ["h", "old", "s"])
-
-
-@pytest.mark.parametrize("route", ["tcp+4.2"])
-async def test_exclusive_create_in_one_trip_knows_its_file_from_a_rivals(export, restarting):
-    url, doomed, stop_after = restarting
-    real, modes = DirectoryTree.create, []
-
-    async def lose_race(tree, who, directory, name, mode, *rest):
-        modes.append(mode)
-        if name == b"theirs":
-            (export / "theirs").touch()
-        return await real(tree, who, directory, name, mode, *rest)
-
-    async with ulps.open_filesystem(url) as fs:
-        for number in range(1000):  # until a time has shown its last digit
-            await fs.mkdir(f"d{number}")
-            if (export / f"d{number}").stat().st_ctime_ns % 10:
-                break
-        stop_after("create", lose_race)
-        await (await fs.open("ours", "xb")).aclose()
-        stop_after("create", lose_race)
-        with raises_errno(errno.EEXIST):
-            await fs.open("theirs", "xb")
-    assert (doomed, modes) == ([], [CreateMode.GUARDED] * 4)
 
 
 @both_versions

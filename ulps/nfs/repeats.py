@@ -5,10 +5,9 @@ fails with ENOENT or EEXIST. What is on the server now tells the two cases apart
 client made the very same change at that time.
 
 Nothing tells our new directory, node or empty file from another client's, and programs use those
-as locks. So their EEXIST stands, unless we gave the file a mark.
+as locks. So their EEXIST always stands.
 """
 
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias, TypeVar
@@ -25,12 +24,6 @@ _SECOND = 1_000_000_000
 _CLOCK_SLACK = _SECOND // 10
 
 
-def unique_time() -> int:
-    """A random moment of the present second, and not in the future."""
-    now = time.time_ns()
-    return now - secrets.randbelow(max(now % _SECOND, _SECOND // 1000))
-
-
 def _changed_since(attributes: Attributes, start_ns: int) -> bool:
     """A server whose clock is slow makes this false, which leaves the error as it was."""
     is_coarse = attributes.ctime_ns % _SECOND == 0
@@ -41,24 +34,6 @@ class Repeats:
     def __init__(self, client: Client, watch: Watch) -> None:
         self._client = client
         self._watch = watch
-
-    async def create(
-        self,
-        who: Credentials,
-        directory: Handle,
-        name: bytes,
-        atime_ns: int,
-        request: Awaitable[tuple[Node, Change]],
-    ) -> tuple[Node, Change]:
-        """`request` gives the file `atime_ns`, which comes from `unique_time`."""
-
-        async def find(_: int) -> tuple[Node, Change] | None:
-            node = await self._client.lookup(who, directory, name)
-            found = node.attributes
-            is_ours = found.type is FileType.REGULAR and found.atime_ns == atime_ns
-            return (node, Change()) if is_ours else None
-
-        return await self._settle(request, FileExistsError, find)
 
     async def symlink(
         self,

@@ -1,7 +1,6 @@
 """The operations on a file's attributes and data."""
 
 import errno
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -30,8 +29,6 @@ from .root import Root
 from .shapes import Shape
 
 T = TypeVar("T")
-
-MAX_EXACT_DIRECTORIES = 64
 
 
 def changing(operation: Any, *, once: bool) -> Shape:
@@ -64,8 +61,6 @@ class FileOperations(Client):
         self._call = lease.call
         self._locked = holders.by_file
         self._translate = Translator()
-        self._exact_directories: deque[Handle] = deque(maxlen=MAX_EXACT_DIRECTORIES)
-        """The latest whose filesystems were seen to keep times to the nanosecond."""
         self._repeats = Repeats(self, lease.watch_for_repeat)
 
     def _change(self, values: list[Any]) -> Change:

@@ -19,7 +19,6 @@ from ...model import (
     Node,
     Permission,
 )
-from ...repeats import unique_time
 from ..wire import operations as ops
 from ..wire import state
 from ..wire.attributes import Attribute, pack
@@ -106,13 +105,7 @@ class NameOperations(FileOperations):
         change = self._translate.change(values[2], result(values, after), values[3].directory)
         if result(values, 5) is None:
             return await self.lookup(who, directory, name), change
-        node = Node(values[4], self._translate.attributes(values[5]))
-        if node.attributes.ctime_ns % 10:
-            if directory not in self._exact_directories:
-                self._exact_directories.appendleft(directory)
-            if node.attributes.type is FileType.DIRECTORY:
-                self._exact_directories.appendleft(node.handle)
-        return node, change
+        return Node(values[4], self._translate.attributes(values[5])), change
 
     async def create(
         self, who: Credentials, directory: Handle, name: bytes, mode: CreateMode, new: NewAttributes
@@ -122,12 +115,6 @@ class NameOperations(FileOperations):
             return await self._open(who, directory, name, state.CreateHow.GUARDED, new)
         if mode is CreateMode.UNCHECKED:
             return await self._open(who, directory, name, state.CreateHow.UNCHECKED, new)
-        if new.atime_ns is None and directory in self._exact_directories:
-            # A time that is right as it stands serves as the verifier, and saves the SETATTR.
-            mark = unique_time()
-            marked = new._replace(atime_ns=mark)
-            request = self._open(who, directory, name, state.CreateHow.GUARDED, marked)
-            return await self._repeats.create(who, directory, name, mark, request)
         early, late = only(new, self._exclusive_attributes & ~_TIMES)
         try:
             how = state.CreateHow.EXCLUSIVE_4_1
