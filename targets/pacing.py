@@ -1,5 +1,6 @@
 """Decides whether a system call may run on the event loop."""
 
+import resource
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -11,6 +12,9 @@ _PAUSE_PER_SECOND_STALLED = 20
 _FORGIVEN_PAUSE = 0.2
 """A lone hiccup, such as being descheduled, sends nothing to threads."""
 _LONGEST_PAUSE = 30.0
+_LONGEST_WAIT_FOR_A_CORE = 0.05
+_SUSPICION = 10.0
+"""Seconds after a slow call in which each call is watched closely."""
 
 
 class WouldStallError(Exception):
@@ -23,12 +27,30 @@ class Pace:
     def __init__(self, slow: float) -> None:
         self.slow = slow
         """Seconds beyond which a call counts as a stall."""
-        self.threads_until = 0.0
+        self.threads_until = self.suspect_until = 0.0
+
+    def overran(self, start: float, end: float, before: resource.struct_rusage | None) -> None:
+        """A call on the loop took over `slow`. `before` is from `thread_usage`, if it was suspect.
+
+        On a busy machine, time passes while other programs run. Threads do not help with that.
+        """
+        self.suspect_until = end + _SUSPICION
+        if before is None:
+            if end - start < _LONGEST_WAIT_FOR_A_CORE:
+                return
+        elif (after := thread_usage()).ru_nvcsw == before.ru_nvcsw:  # it never slept
+            start = end - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+        if end - start > self.slow:
+            self.stalled(start, end)
 
     def stalled(self, start: float, end: float) -> None:
         owed_from = max(self.threads_until, end - _FORGIVEN_PAUSE)
         pause = (end - start) * _PAUSE_PER_SECOND_STALLED
         self.threads_until = min(owed_from + pause, end + _LONGEST_PAUSE)
+
+
+def thread_usage() -> resource.struct_rusage:
+    return resource.getrusage(resource.RUSAGE_THREAD)
 
 
 class _Thread(threading.local):

@@ -16,7 +16,7 @@ import trio
 from ulps import inline
 
 from .. import linux
-from ..pacing import Pace
+from ..pacing import Pace, thread_usage
 from .cache_epoch import CacheEpoch
 from .store import BackingStore
 
@@ -131,11 +131,12 @@ class FileStore(BackingStore):
                 del self._in_threads[call]
                 if (end := monotonic()) - start > _STRUGGLING:
                     pace.stalled(start, end)
+        before = thread_usage() if start < pace.suspect_until else None
         try:
             return operation(*arguments)
         finally:
             if (end := monotonic()) - start > pace.slow:
-                pace.stalled(start, end)
+                pace.overran(start, end, before)
 
     def _read(self, offset: int, buffer: memoryview) -> None:
         while buffer:

@@ -38,7 +38,7 @@ from ulps.nfs.model import (
 from ulps.rpc.credentials import Credentials
 
 from .. import linux
-from ..pacing import Pace, WouldStallError, run_as_worker, this_thread
+from ..pacing import Pace, WouldStallError, run_as_worker, this_thread, thread_usage
 from ..state import load_key, state_directory
 from .contents import Contents
 from .durability import Durability
@@ -139,13 +139,14 @@ class DirectoryTree(FileTree):
             self._wake_sweeper()
         start = monotonic()
         if start > pace.threads_until:
+            before = thread_usage() if start < pace.suspect_until else None
             try:
                 return operation(*arguments)
             except (WouldStallError, UnknownPlaceError):
                 pass
             finally:
                 if (end := monotonic()) - start > pace.slow:
-                    pace.stalled(start, end)
+                    pace.overran(start, end, before)
         self._in_threads += 1
         try:
             for _ in range(_MAX_SEARCHES):
