@@ -24,7 +24,8 @@ WELCOME = "initiator_name=iqn.2026-12.test:welcome"
 ACCOUNT = "alice%alices-secret-1@"
 MUTUAL = "target_user=lio&target_secret=the-secret-of-lio"
 
-REFUSAL = re.compile("negotiation failed|not authorized|CHAP")
+# Linux may take its queue pair down while its own refusal is still being sent.
+REFUSAL = re.compile("negotiation failed|not authorized|CHAP|QP fatal error|login send failure")
 INTERRUPTION = re.compile("Unable to locate Target Portal Group|negotiation failed|isert: ")
 ISER_PORT = 3260
 TCP_PORT = 3261  # siw's port is a TCP port, so the two cannot share one
