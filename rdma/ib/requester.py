@@ -15,7 +15,7 @@ from .terms import FOREVER, Terms
 from .wire import PSN_MASK, NakCode, Shape, packet_count, psn_distance
 
 MIN_WINDOW = 8
-BURSTS_PER_WINDOW = 4
+BURSTS_PER_WINDOW = 3
 """Each burst asks for an ACK, so the window slides before it is used up."""
 ETHERNET_MTU = 1024
 """The largest path MTU that needs no jumbo frames."""

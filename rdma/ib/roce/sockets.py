@@ -29,7 +29,7 @@ HEADER_ROOM = 96
 """As Linux counts it, so that both pick the same MTU."""
 STANDARD_WINDOW = 128
 """That of Linux's rxe."""
-MAX_WINDOW = 256
+MAX_WINDOW = 512
 BATCHES_PER_TURN = 8
 
 # From <linux/in.h>, <linux/in6.h>, <linux/udp.h> and <linux/errqueue.h>.
