@@ -49,6 +49,8 @@ class Memory:
         await self.pause()
         return written
 
+    write_without_attributes = write
+
     async def write_with_times(self, who, handle, offset, data, times):
         written = await self.write(who, handle, offset, data, Stability.FILE_SYNC)
         self.calls.append(times)
@@ -292,7 +294,7 @@ class Counting:
     def __init__(self):
         self.unstable, self.stable, self.commits, self.overlaps = {}, 0, 0, 0
 
-    async def write(self, who, handle, offset, data, stability):
+    async def write_without_attributes(self, who, handle, offset, data, stability):
         await trio.sleep(1)
         self.overlaps += bool(self.commits)
         self.unstable[handle] = self.unstable.get(handle, 0) + len(data)

@@ -167,6 +167,12 @@ class Client(ABC):
         `data` must never change, as the server may fetch it even after a cancellation.
         """
 
+    async def write_without_attributes(
+        self, who: Credentials, handle: Handle, offset: int, data: memoryview, stability: Stability
+    ) -> Written:
+        """Like `write`, but it may leave the change empty, where that saves work."""
+        return await self.write(who, handle, offset, data, stability)
+
     async def write_with_times(
         self, who: Credentials, handle: Handle, offset: int, data: memoryview, times: NewAttributes
     ) -> tuple[Written, bool]:

@@ -123,6 +123,7 @@ class FileWriter:
         self._client = writeback.client
         self._handle = handle
         self._on_change = on_change or (lambda change: None)
+        self._write = self._client.write if on_change else self._client.write_without_attributes
         self.least_size = 0
         """The size that the unstable writes imply, though the server may have forgotten them."""
         # A write passes through these four in turn.
@@ -359,7 +360,7 @@ class FileWriter:
             offset = write.end - len(rest)
             what = write.who, self._handle, offset, rest
             if times is None:
-                written = await self._client.write(*what, stability)
+                written = await self._write(*what, stability)
             else:
                 written, set_times = await self._client.write_with_times(*what, times)
                 write.set_times = set_times and written.length == len(rest)

@@ -46,6 +46,14 @@ async def test_round_trips(bench, export, meddler):
     assert farewell == [[ops.DESTROY_SESSION.number], [ops.DESTROY_CLIENTID.number]]
 
 
+async def test_write_through_the_api_asks_for_no_attributes(bench, export, meddler):
+    await bench.serve()
+    async with ulps.open_filesystem(f"nfs://{bench.address}/", version=4) as fs:
+        await fs.write_bytes("f", bytes(3 << 20))
+    assert (export / "f").stat().st_size == 3 << 20
+    assert {ops.GETATTR.number in request for request in meddler.sent(ops.WRITE)} == {False}
+
+
 async def ignore(request, send):
     await trio.sleep_forever()
 

@@ -47,6 +47,7 @@ _READLINK = Shape(ops.PUTFH, ops.READLINK)
 _READ = Shape(ops.PUTFH, ops.READ)
 _SETATTR = changing(ops.SETATTR, once=True)
 _WRITE = changing(ops.WRITE, once=False)
+_BARE_WRITE = Shape(ops.PUTFH, ops.WRITE)
 _WRITE_WITH_TIMES = Shape(ops.PUTFH, ops.GETATTR, ops.WRITE, afterwards=(ops.SETATTR, ops.GETATTR))
 _COMMIT = changing(ops.COMMIT, once=False)
 
@@ -145,15 +146,24 @@ class FileOperations(Client):
     async def write(
         self, who: Credentials, handle: Handle, offset: int, data: memoryview, stability: Stability
     ) -> Written:
-        values = await self._write(who, _WRITE, handle, offset, data, stability)
+        values = await self._write(
+            who, _WRITE, handle, offset, data, stability, (VERSION.mask,), (FILE.mask,)
+        )
         return Written(self._change(values), *values[3])
+
+    async def write_without_attributes(
+        self, who: Credentials, handle: Handle, offset: int, data: memoryview, stability: Stability
+    ) -> Written:
+        values = await self._write(who, _BARE_WRITE, handle, offset, data, stability)
+        return Written(Change(), *values[2])
 
     async def write_with_times(
         self, who: Credentials, handle: Handle, offset: int, data: memoryview, times: NewAttributes
     ) -> tuple[Written, bool]:
         setting = ANONYMOUS, self._translate.packed(times, by_name=False)
+        around = (VERSION.mask,), (setting, FILE.mask)
         values = await self._write(
-            who, _WRITE_WITH_TIMES, handle, offset, data, Stability.FILE_SYNC, setting
+            who, _WRITE_WITH_TIMES, handle, offset, data, Stability.FILE_SYNC, *around
         )
         change = self._translate.change(values[2], result(values, 5))
         return Written(change, *values[3]), change.after is not None
@@ -166,12 +176,14 @@ class FileOperations(Client):
         offset: int,
         data: memoryview,
         stability: Stability,
-        *following: Any,
+        before: tuple[Any, ...] = (),
+        after: tuple[Any, ...] = (),
     ) -> list[Any]:
+        """`before` and `after` are the arguments of the operations around WRITE."""
         data = data[: self._lease.max_write]
 
         def send(state: StateId, epoch: int | None) -> Awaitable[list[Any]]:
-            asked = VERSION.mask, (state, offset, stability, data), *following, FILE.mask
+            asked = *before, (state, offset, stability, data), *after
             return self._call(who, shape, handle, *asked, epoch=epoch)
 
         try:
@@ -181,7 +193,7 @@ class FileOperations(Client):
                 values = await send(ANONYMOUS, None)
         except NfsError as error:
             raise _about_a_file(error) from None
-        if values[3].length > len(data):
+        if values[shape.needed - 1].length > len(data):
             raise protocol_error("the server claims to have written more than it was sent")
         return values
 
